@@ -118,7 +118,7 @@ def steps(rehearsal: Rehearsal) -> Iterator[Step]:
             found.fits.append(size)
             found.rough_seconds = seconds
     publish(None)
-    raise SystemExit(0)
+    raise SystemExit(0)  # skips the code after the script's loop
 
 
 def _measured(
@@ -139,7 +139,8 @@ def _measured(
         if index == warm_up:
             began, samples, waited = now(), 0, 0.0
         yield step
-        samples, waited = samples + step._samples, waited + step.data_seconds
+        samples += step._samples
+        waited += step._feed.seconds if step._feed else 0.0
         if index == count - 1:
             took = now() - began  # before the loader's workers are shut down
     seconds, waits = rehearsal.ranks.trade(Topic.MEAN, took, waited)

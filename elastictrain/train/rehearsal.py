@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 import torch
 
-from elastictrain.train.link import Link
-from elastictrain.train.progress import Reporter
 from elastictrain.train.ranks import Ranks
 from elastictrain.train.step import Step
 
@@ -15,14 +13,11 @@ PROBE_VARIABLE = "ETRAIN_PROBE"
 
 @dataclass(frozen=True)
 class Rehearsal:
-    """With PROBE_VARIABLE set, `run.steps` returns `probe.steps(rehearsal)`, an Iterator[Step].
+    """With PROBE_VARIABLE set, `run.steps` returns `probe.steps(rehearsal)`.
 
     `steps(micro_batch_size, count)` is the ordinary loop for the next `count` steps, from a new
     loader. It may be called often, alike on every rank, and goes on past the run's end. It saves
-    nothing, and heeds a stop request. Once the script is done with a step, `step.data_seconds` is
-    how long this rank waited for its data.
-
-    To skip the code after the script's loop, raise SystemExit(0).
+    nothing, and heeds a stop request.
     """
 
     steps: Callable[[int | None, int], Iterator[Step]]
@@ -32,5 +27,3 @@ class Rehearsal:
     micro_batch_size: int | None  # the script's own choice
     device: torch.device
     ranks: Ranks
-    link: Link
-    reporter: Reporter

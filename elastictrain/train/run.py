@@ -6,7 +6,6 @@ import os
 import warnings
 from collections.abc import Iterator
 from functools import cache
-from importlib import import_module
 from pathlib import Path
 from typing import Any, SupportsFloat
 
@@ -14,7 +13,7 @@ import torch
 from torch import nn
 
 from elastictrain.protocol import Hello
-from elastictrain.train import loading, seeds
+from elastictrain.train import loading, probe, seeds
 from elastictrain.train.boundary import Boundary
 from elastictrain.train.course import Course, FedCourse, Feed, bare_course
 from elastictrain.train.link import Link
@@ -123,10 +122,8 @@ class Run:
             batches = course(Position(self._step), self._step + count, size)
             return self._run(boundary, batches, last, seed)
 
-        lent = self.device, self._ranks, self._link, self._reporter
-        rehearsal = Rehearsal(rehearse, last, samples, batch_size, micro_batch_size, *lent)
-        probed: Iterator[Step] = import_module("elastictrain.train.probe").steps(rehearsal)
-        return probed
+        sizes = samples, batch_size, micro_batch_size
+        return probe.steps(Rehearsal(rehearse, last, *sizes, self.device, self._ranks))
 
     def batches(self, dataset: Any, batch_size: int, **loader_keywords: Any) -> "Batches":
         """This rank's share of a data set, to evaluate on. Each sample goes to one rank, once."""

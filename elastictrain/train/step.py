@@ -65,11 +65,6 @@ class Step:
             raise RuntimeError("step.loss is known once the last micro-batch has had its backward.")
         return sum(self._losses)
 
-    @property
-    def data_seconds(self) -> float:
-        """Internal: how long this rank has waited for this step's data."""
-        return self._feed.seconds if self._feed else 0.0
-
     def backward(
         self,
         loss: torch.Tensor,
