@@ -8,7 +8,6 @@ from elastictrain.spec.models import (
     Dimension,
     Limits,
     Metric,
-    Resources,
     Search,
     Spec,
 )
@@ -20,7 +19,6 @@ __all__ = [
     "Dimension",
     "Limits",
     "Metric",
-    "Resources",
     "Search",
     "Spec",
     "amend",

@@ -12,7 +12,7 @@ from elastictrain.spec import text, units
 from elastictrain.spec.text import Misplaced, closest, listed, shown
 from provisioners.types import Settings
 
-_KEYS = {
+TABLES = {
     "local": ("price_per_hour",),
     "aws": ("profile", "subnet", "ssh_cidr"),
     "gcp": ("project", "subnet", "ssh_cidr"),
@@ -23,10 +23,10 @@ def load_config(home: Path) -> dict[str, Settings]:
     """Every cloud's settings. The file need not exist."""
     path = home / "config.toml"
     source = text.read(path) if os.path.lexists(path) else ""
-    fields: dict[str, dict[str, Any]] = {cloud: {} for cloud in _KEYS}
+    fields: dict[str, dict[str, Any]] = {cloud: {} for cloud in TABLES}
     for table, entries in _parse(source, path).items():
         cloud = table.lower()
-        if cloud not in _KEYS or not isinstance(entries, dict):
+        if cloud not in TABLES or not isinstance(entries, dict):
             raise Misplaced(_place(path, source, table), _unknown_table(table))
         for key, value in entries.items():
             try:
@@ -35,7 +35,7 @@ def load_config(home: Path) -> dict[str, Settings]:
                 fields[cloud][key] = _read(cloud, key, value)
             except BadInput as error:
                 raise Misplaced(_place(path, source, table, key), str(error)) from None
-    return {cloud: Settings(**fields[cloud]) for cloud in _KEYS}
+    return {cloud: Settings(**fields[cloud]) for cloud in TABLES}
 
 
 def _parse(source: str, path: Path) -> dict[str, Any]:
@@ -77,22 +77,22 @@ def _place(path: Path, source: str, table: str, key: str | None = None) -> str:
 
 
 def _owners(key: str) -> str:
-    tables = [f"[{cloud}]" for cloud, keys in _KEYS.items() if key in keys]
+    tables = [f"[{cloud}]" for cloud, keys in TABLES.items() if key in keys]
     return f"It goes under {listed(tables)}." if tables else ""
 
 
 def _unknown_table(table: str) -> str:
     if owners := _owners(table):
         return f"{table} is outside any table. {owners}"
-    guess = closest(table, _KEYS)
+    guess = closest(table, TABLES)
     advice = f"Did you mean [{guess}]?" if guess else "The tables are [local], [aws] and [gcp]."
     return f"{shown(table)} is not a table of settings. {advice}"
 
 
 def _read(cloud: str, key: str, value: object) -> str | float:
-    if key not in _KEYS[cloud]:
-        guess = closest(key, _KEYS[cloud])
-        advice = f"Did you mean {guess}?" if guess else f"It has {listed(_KEYS[cloud], 'and')}."
+    if key not in TABLES[cloud]:
+        guess = closest(key, TABLES[cloud])
+        advice = f"Did you mean {guess}?" if guess else f"It has {listed(TABLES[cloud], 'and')}."
         raise BadInput(f"{shown(key)} is not a setting of [{cloud}]. {_owners(key) or advice}")
     if key == "price_per_hour":
         return units.parse_dollars(str(value), hourly=True)

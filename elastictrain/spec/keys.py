@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from elastictrain.spec import command, space, units, values
+from elastictrain.spec import command, config, space, units, values
 from elastictrain.spec.document import Node
 from elastictrain.spec.text import Misplaced, closest, listed, shown
 
@@ -81,7 +81,6 @@ _MEANT = {
     }.items()
     for word in words.split()
 }
-_IN_CONFIG = ("profile", "project", "subnet", "ssh_cidr", "price_per_hour")
 
 
 def unknown(key: str, where: str) -> Misplaced:
@@ -96,7 +95,7 @@ def unknown(key: str, where: str) -> Misplaced:
 
 
 def _advice(section: str, word: str) -> str:
-    if word in _IN_CONFIG:
+    if any(word in table for table in config.TABLES.values()):
         return "It belongs in config.toml, in etrain's home."
     every = {key: key.rpartition(".") for key in (*KEYS, *SECTIONS)}
     here = {last: key for key, (owner, _, last) in every.items() if owner == section}

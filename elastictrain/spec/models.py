@@ -9,8 +9,6 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from provisioners.types import Gpus, Need
 
-CLOUDS = ("local", "aws", "gcp")
-
 
 class _Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")

@@ -13,8 +13,9 @@ from urllib.parse import unquote, urlsplit
 from elastictrain.errors import BadInput
 from elastictrain.spec import command, units
 from elastictrain.spec.document import Node
-from elastictrain.spec.models import CLOUDS, DataSource
+from elastictrain.spec.models import DataSource
 from elastictrain.spec.text import at, closest, listed, shown
+from provisioners import CLOUDS
 
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _SET_FOR_EACH_RANK = re.compile(
@@ -143,7 +144,7 @@ def param_text(value: Any) -> str:
 
 
 def folder(typed: str, base: Path) -> Path:
-    if os.name != "nt" and re.match(r"[A-Za-z]:[\\/]|\.{1,2}\\", typed):
+    if re.match(r"[A-Za-z]:[\\/]|\.{1,2}\\", typed):
         raise BadInput(f"{shown(typed)} is a Windows path. Write it with /, as it is seen here.")
     try:
         return (base / Path(typed).expanduser()).resolve()
