@@ -4,14 +4,13 @@ import json
 import os
 import re
 import shlex
-import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import images
 from elastictrain.cli import cleaning, planning, shelf, submitting, wishes
-from elastictrain.cli.common import Desk, print_json
+from elastictrain.cli.common import Desk, interrupt_on_signals, print_json
 from elastictrain.cli.planning import Plan
 from elastictrain.errors import BadInput, Failure
 from elastictrain.records import Experiment, Node, State
@@ -35,17 +34,19 @@ def build(desk: Desk, spec: Spec, name: str | None, yes: bool) -> None:
     with submitting.packed(desk, launch.spec) as code:
         setup_key = software.setup_key(spec, code.files)
         key = software.image_key(spec, plan.offer, setup_key)
-        if not (image := _existing(plan, name, key)):
-            name = name or _default_name(spec.name, key)
-            _show(desk, plan, name, spec)
+        chosen = name or _default_name(spec.name, key)
+        if not (image := _existing(plan, key, chosen, any_name=not name)):
+            _show(desk, plan, chosen, spec)
             desk.confirm("Build?", yes)
-            with _ending_gently():
+            interrupt_on_signals()
+            try:
                 experiment = submitting.submit(desk, plan, code)
                 try:
-                    node = _set_up(desk, experiment)
-                    image = _bake(desk, plan, node, name, key, setup_key)
+                    image = _bake(desk, plan, _set_up(desk, experiment), chosen, key, setup_key)
                 finally:
                     _clear_away(desk, experiment)
+            except KeyboardInterrupt:
+                raise Failure("The build was interrupted.") from None
     where = image.region or "every region"
     desk.say(f"{image.name} is ready in {where}. Launches with this set-up will find it.")
     desk.say(f"Its snapshot bills until: etrain image rm {image.name}")
@@ -101,14 +102,13 @@ def _default_name(experiment: str, key: str) -> str:
     return f"{stem if stem not in ('', 'ami') else 'image'}-{key[-6:]}"
 
 
-def _existing(plan: Plan, name: str | None, key: str) -> BakedImage | None:
+def _existing(plan: Plan, key: str, name: str, any_name: bool) -> BakedImage | None:
     baked = plan.provisioner.baked()
     for image in baked:
         here = image.region in (None, plan.offer.region)
         fits = image.key == key and image.size_gb <= plan.spec.resources.disk_gb
-        if here and fits and name in (None, image.name):
+        if here and fits and (any_name or image.name == name):
             return image
-    name = name or _default_name(plan.spec.name.removesuffix("-image"), key)
     for image in baked:
         if image.name == name and (image.key != key or image.region in (None, plan.offer.region)):
             raise BadInput(
@@ -129,25 +129,11 @@ def _show(desk: Desk, plan: Plan, name: str, spec: Spec) -> None:
     desk.show([text.table(["", ""], rows)])
 
 
-@contextmanager
-def _ending_gently() -> Iterator[None]:
-    """A closed terminal or a `kill` clears away as Ctrl-C does."""
-    numbers = (signal.SIGTERM, signal.SIGHUP)
-    earlier = [signal.signal(number, signal.default_int_handler) for number in numbers]
-    try:
-        yield
-    except KeyboardInterrupt:
-        raise Failure("The build was interrupted.") from None
-    finally:
-        for number, handler in zip(numbers, earlier, strict=True):
-            signal.signal(number, handler)
-
-
 def _set_up(desk: Desk, experiment: Experiment) -> Node:
     output, seen, problem = logs.Logs(desk.bucket(experiment)), 0, None
     with desk.console.status("Setting up (Ctrl-C ends the build)"):
         while True:
-            history = desk.ledger.history(desk.find(experiment.id).id)
+            history = desk.history(experiment.id)
             now = history.experiment
             for event in desk.ledger.events(now.id, after=seen):
                 seen = event.id or seen
@@ -200,7 +186,7 @@ def _scrub(desk: Desk, plan: Plan, node: Node, setup_key: str) -> None:
             while data := line.recv(65536):
                 said += data
     except Exception as error:  # a node that dies fails in every possible way
-        said += f"The node could not be reached: {error or type(error).__name__}".encode()
+        said += f"The node could not be reached: {str(error) or type(error).__name__}".encode()
     if not said.endswith(b"etrain:scrubbed\n"):
         why = said.decode(errors="replace").strip()
         raise Failure(f"No image was built, because the node's disk is not clean.\n{why}")

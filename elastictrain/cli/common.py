@@ -1,10 +1,12 @@
 """What all commands share: their options, the ledger, and the terminal."""
 
 import json
+import signal
 import sys
 import time
 from collections.abc import Iterable
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -14,7 +16,7 @@ import provisioners
 from elastictrain.errors import BadInput, Failure
 from elastictrain.home import Home
 from elastictrain.ledger import Ledger
-from elastictrain.records import Experiment
+from elastictrain.records import Experiment, History
 from elastictrain.supervisor import control
 
 if TYPE_CHECKING:
@@ -41,6 +43,8 @@ Id = Annotated[str, typer.Argument(metavar="ID", help=_ID_HELP, autocompletion=_
 OptionalId = Annotated[
     str | None, typer.Argument(metavar="[ID]", help=_ID_HELP, autocompletion=_known)
 ]
+SpecFile = Annotated[Path, typer.Argument(help="The experiment's exp.yaml.")]
+Cloud = Annotated[str | None, typer.Option(help="local, aws or gcp.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 Detach = Annotated[bool, typer.Option("--detach", "-d", help="Return at once.")]
@@ -92,6 +96,9 @@ class Desk:
             time.sleep(0.1)
         return experiment
 
+    def history(self, identity: str) -> History:
+        return self.ledger.history(self.find(identity).id)
+
     def all(self) -> list[Experiment]:
         return [e if e.at_rest else self.find(e.id) for e in self.ledger.experiments()]
 
@@ -111,6 +118,13 @@ class Desk:
             raise BadInput("\nThere is nobody to ask, so nothing was done. Add --yes to go ahead.")
         if answer.strip().lower() not in ("y", "yes"):
             raise Failure("Nothing was done.")
+
+
+def interrupt_on_signals() -> None:
+    """So that a `kill` or a closed terminal tidies up as Ctrl-C does."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP
+            signal.signal(number, signal.default_int_handler)
 
 
 def print_json(value: object) -> None:

@@ -1,7 +1,6 @@
 """`etrain fetch`."""
 
 import json
-import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -10,7 +9,7 @@ from pathlib import Path
 from elastictrain.cli.common import Desk, print_json
 from elastictrain.errors import BadInput, Failure
 from elastictrain.records import History
-from elastictrain.report import text
+from elastictrain.report import marks, text
 from elastictrain.storage import commits, layout, transfer
 from elastictrain.storage.bucket import Bucket, inside
 from elastictrain.storage.commits import Commit, Manifest
@@ -19,9 +18,9 @@ RECEIPT = ".fetched.json"
 
 
 def fetch(desk: Desk, history: History, folder: Path | None, which: str, trial: int | None) -> None:
-    experiment, metric = history.experiment, history.experiment.settings["metric"]
-    if trial is None and metric and history.trials:
-        trial = history.ranking(metric["goal"])[0].number
+    experiment = history.experiment
+    if trial is None and history.trials:
+        trial = marks.ranked(history)[0].number
     number = history.trial(trial or 0).number
     if which not in ("latest", "best"):
         raise BadInput(f"--checkpoint takes latest or best, not {which}.")
@@ -35,7 +34,7 @@ def fetch(desk: Desk, history: History, folder: Path | None, which: str, trial: 
             "script writes is kept only in `checkpoint.dir` or $ETRAIN_OUTPUT_DIR."
         )
     if folder is None:
-        folder = Path(re.sub(r"[^\w.-]+", "-", f"{experiment.name}-{experiment.id}").lstrip(".-"))
+        folder = Path(text.folder_name(experiment))
         folder.mkdir(exist_ok=True)
         (folder / ".etrainignore").write_text("*\n")  # or the next launch would ship it
     (folder / "outputs").mkdir(parents=True, exist_ok=True)

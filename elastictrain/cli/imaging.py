@@ -1,11 +1,10 @@
 """`etrain image`: stacks and baked images."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from elastictrain.cli.common import Desk, Json, Overrides, Yes
+from elastictrain.cli.common import Desk, Json, Overrides, SpecFile, Yes
 
 app = typer.Typer(
     help="List stacks, and bake `setup` into an image.", no_args_is_help=True, rich_markup_mode=None
@@ -24,7 +23,7 @@ def list_images(cloud: Cloud = None, as_json: Json = False) -> None:
 
 @app.command()
 def build(
-    file: Annotated[Path, typer.Argument(help="The experiment's exp.yaml.")],
+    file: SpecFile,
     cloud: Cloud = None,
     name: Annotated[str | None, typer.Option(help="Default: from the experiment's.")] = None,
     overrides: Overrides = None,

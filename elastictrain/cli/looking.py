@@ -1,6 +1,7 @@
 """Commands that show an experiment, or bring its results home."""
 
 import json
+import sys
 import time
 from contextlib import suppress
 from dataclasses import asdict
@@ -18,8 +19,9 @@ from elastictrain.report import text
 
 
 def _histories(desk: Desk, identity: str | None) -> list[History]:
-    experiments = [desk.find(identity)] if identity else desk.all()
-    return [desk.ledger.history(experiment.id) for experiment in experiments]
+    if identity:
+        return [desk.history(identity)]
+    return [desk.ledger.history(experiment.id) for experiment in desk.all()]
 
 
 def status(
@@ -38,7 +40,7 @@ def status(
     if watch:
         _watch(desk, identity)
     if identity:
-        desk.show(statuses.details(desk.ledger, _histories(desk, identity)[0], time.time()))
+        desk.show(statuses.details(desk.ledger, desk.history(identity), time.time()))
         return
     lines, _ = _overview(desk)
     if desk.console.color_system and not desk.console.no_color:
@@ -74,7 +76,7 @@ def _watch(desk: Desk, identity: str | None) -> None:
     with Live(console=desk.console, transient=True) as live, suppress(KeyboardInterrupt):
         while True:
             if identity:
-                [history] = _histories(desk, identity)
+                history = desk.history(identity)
                 going = not history.experiment.ended
                 live.update(Group(*statuses.details(desk.ledger, history, time.time())))
             else:
@@ -94,18 +96,18 @@ def logs(
     as_json: Json = False,
 ) -> None:
     """The output of every generation, also after the nodes are gone."""
-    from elastictrain.report.logs import Logs, shown
+    from elastictrain.report.logs import Logs, has_ranks, shown
 
+    if as_json and follow:
+        raise BadInput("--follow does not go with --json.")
     desk = Desk()
-    history = _histories(desk, identity)[0]
+    history = desk.history(identity)
     if trial is not None:
         history.trial(trial)
     output, identity = Logs(desk.bucket(history.experiment), trial), history.experiment.id
-    if as_json and follow:
-        raise BadInput("--follow does not go with --json.")
     separator = "["
     while True:
-        ranks = rank is None and any(g.world_size > 1 for g in history.generations)
+        ranks = rank is None and has_ranks(history)
         for source, line in output.news():
             if rank is not None and line.rank != rank:
                 continue
@@ -115,13 +117,13 @@ def logs(
                 separator = ","
             else:
                 print(shown(source, line, trial is None and len(history.trials) > 1, ranks))
-        print(
-            "" if not as_json else "]" if separator == "," else "[]", end="\n" * as_json, flush=True
-        )
+        if as_json:
+            print("]" if separator == "," else "[]")
+        sys.stdout.flush()
         if not follow or history.experiment.ended:
             return
         time.sleep(1)
-        history = _histories(desk, identity)[0]
+        history = desk.history(identity)
 
 
 def fetch(
@@ -137,7 +139,7 @@ def fetch(
     from elastictrain.cli import fetching
 
     desk = Desk(as_json)
-    fetching.fetch(desk, _histories(desk, identity)[0], folder, checkpoint, trial)
+    fetching.fetch(desk, desk.history(identity), folder, checkpoint, trial)
 
 
 def cost(identity: OptionalId = None, as_json: Json = False) -> None:

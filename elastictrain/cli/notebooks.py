@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
-from elastictrain.cli.common import Desk, Yes
+from elastictrain.cli.common import Cloud, Desk, Yes
 
 
 def notebook(
     file: Annotated[Path, typer.Argument(help="An exp.yaml that describes the node.")],
-    cloud: Annotated[str | None, typer.Option(help="local, aws or gcp.")] = None,
+    cloud: Cloud = None,
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="On this machine.")] = None,
     yes: Yes = False,
 ) -> None:

@@ -41,7 +41,7 @@ class Plan:
 def webhook(spec: Spec) -> str | None:
     if not (spec.notify and spec.notify.startswith("$")):
         return spec.notify
-    name = spec.notify.strip("${}")
+    name = spec.notify.removeprefix("$")
     if not os.environ.get(name, "").startswith(("http://", "https://")):
         raise BadInput(f"`notify` reads {name}, which is no URL here. First run: export {name}=…")
     return os.environ[name]
@@ -184,7 +184,7 @@ def _previewed(spec: Spec) -> list[dict[str, Any]]:
     if not spec.search:
         return []
     count = min(spec.search.trials, PREVIEWED_TRIALS)
-    return [search.suggest(spec.search, number, [], "min") for number in range(count)]
+    return [search.suggest(spec.search, number) for number in range(count)]
 
 
 def _search_rows(spec: Spec, settings: Search, dry_run: bool) -> list[tuple[str, str]]:
@@ -193,7 +193,7 @@ def _search_rows(spec: Spec, settings: Search, dry_run: bool) -> list[tuple[str,
     )
     rows = [("Search", what + " with early stopping" * bool(settings.early_stopping))]
     for number, values in enumerate(_previewed(spec) if dry_run else []):
-        rows.append((f"  trial {number}", leaderboard.values(values, list(values))))
+        rows.append((f"  trial {number}", leaderboard.values(values)))
     return rows
 
 

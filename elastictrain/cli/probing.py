@@ -7,13 +7,12 @@ They run in turn: a new account's quota may allow one GPU, and `local` nodes sha
 import json
 import math
 import secrets
-import signal
 import time
 from dataclasses import replace
 
 from elastictrain import codec
 from elastictrain.cli import following, planning, recommending, submitting, wishes
-from elastictrain.cli.common import Desk, print_json
+from elastictrain.cli.common import Desk, interrupt_on_signals, print_json
 from elastictrain.cli.planning import Plan
 from elastictrain.cli.recommending import Findings, Result
 from elastictrain.cli.submitting import Code
@@ -48,8 +47,7 @@ def tune(desk: Desk, spec: Spec, typed_budget: str | None, yes: bool) -> None:
         _check_script(spec, code)
         _show_plan(desk, plans, budget)
         desk.confirm("Measure?", yes or all(plan.offer.cloud == "local" for plan in plans))
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, signal.default_int_handler)
+        interrupt_on_signals()
         results = [
             _measure(desk, _probe(plan, rate * seconds, seconds), code)
             for plan, rate in zip(plans, rates, strict=True)
@@ -69,13 +67,12 @@ def _cents_up(dollars: float) -> float:
 def _one_run(spec: Spec) -> Spec:
     """On one node, watched from here. A search is measured by its first trial."""
     resources = spec.resources.model_copy(update={"nodes": (1,)})
+    changes: dict[str, object]
     changes = {"resources": resources, "search": None, "notify": None, "supervisor": "local"}
     if spec.search:
         first = search.suggest(spec.search, 0)
-        texts = spec.param_texts | spec.search.texts(first)
-        return spec.model_copy(
-            update={**changes, "params": spec.params | first, "param_texts": texts}
-        )
+        changes["params"] = spec.params | first
+        changes["param_texts"] = spec.param_texts | spec.search.texts(first)
     return spec.model_copy(update=changes)
 
 
@@ -160,8 +157,7 @@ def _measure(desk: Desk, plan: Plan, code: Code) -> Result:
 def _wait(desk: Desk, identity: str) -> History:
     troubled_at = None
     with desk.console.status("") as spinner:
-        while not desk.find(identity).at_rest:
-            history = desk.ledger.history(identity)
+        while not (history := desk.history(identity)).experiment.at_rest:
             spinner.update(f"{history.experiment.state} (Ctrl-C cancels)")
             troubled_at = (troubled_at or time.monotonic()) if history.experiment.problem else None
             if troubled_at and time.monotonic() - troubled_at > PROBLEM_SECONDS:

@@ -9,6 +9,7 @@ from elastictrain.cli.common import Desk, print_json
 from elastictrain.errors import BadInput, Failure
 from elastictrain.report import text
 from elastictrain.supervisor import software
+from elastictrain.supervisor.wishes import OVER
 from images import Stack
 from provisioners.errors import CloudError, NoLogin
 from provisioners.types import BakedImage
@@ -82,8 +83,7 @@ def remove(desk: Desk, name: str, cloud: str | None, yes: bool) -> None:
     ids = {image.id for _, image in doomed}
     for experiment in desk.ledger.experiments():
         # Its replacements boot the very image that its first node did.
-        over = experiment.state in ("succeeded", "cancelled")
-        if not over and ids & set(experiment.version.image):
+        if experiment.state not in OVER and ids & set(experiment.version.image):
             raise Failure(
                 f"{experiment.name} ({experiment.id}) is {experiment.state}, and needs {name} "
                 f"to go on. First: etrain cancel {experiment.id}"

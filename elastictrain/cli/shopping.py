@@ -35,7 +35,8 @@ def _needs(clouds: Sequence[str], regions: Sequence[str], gpus: Sequence[Gpus]) 
 
 def _wanted(gpus: str | None, memory: str | None) -> list[Gpus]:
     wanted = list(parse_gpus(gpus)) if gpus else [Gpus(1)]
-    if not gpus or not (":" in gpus or gpus.isdigit()):
+    # A model or a memory without a count stands for any count.
+    if not gpus or (":" not in gpus and all(one.name or one.min_memory_gb for one in wanted)):
         wanted = [replace(one, count=count) for one in wanted for count in (1, 2, 4, 8, 16)]
     if memory:
         if not (number := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:Gi?B?)?\+?", memory, re.IGNORECASE)):
@@ -110,15 +111,16 @@ def doctor(desk: Desk, gpus: str | None, clouds: Sequence[str], regions: Sequenc
         results = {cloud: future.result() for cloud, future in asked.items()}
     if desk.as_json:
         print_json([{"cloud": c, **asdict(check)} for c in results for check in results[c]])
-    for cloud, checks in {} if desk.as_json else results.items():
-        desk.say(cloud, "bold")
-        for check in checks:
-            state = Text(f"  {check.state:8}", _CHECK_STYLES[check.state])
-            desk.show([state + Text(f"{check.subject}: {check.detail}", "not bold default")])
-            if check.cure:
-                desk.say(f"          {check.cure}")
+    else:
+        for cloud, checks in results.items():
+            desk.say(cloud, "bold")
+            for check in checks:
+                state = Text(f"  {check.state:8}", _CHECK_STYLES[check.state])
+                desk.show([state + Text(f"{check.subject}: {check.detail}", "not bold default")])
+                if check.cure:
+                    desk.say(f"          {check.cure}")
     # Most people use one cloud, so a missing login on the other is no failure.
-    failed = {c: [k.subject for k in results[c] if k.state == "failed"] for c in results}
-    in_use = [subjects for subjects in failed.values() if clouds or "login" not in subjects]
+    failed = [[k.subject for k in checks if k.state == "failed"] for checks in results.values()]
+    in_use = [subjects for subjects in failed if clouds or "login" not in subjects]
     if not in_use or any(in_use):
         raise typer.Exit(1)

@@ -1,16 +1,15 @@
 """The command that measures machines and batch sizes."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from elastictrain.cli.common import Desk, Json, Overrides, Yes
+from elastictrain.cli.common import Cloud, Desk, Json, Overrides, SpecFile, Yes
 
 
 def tune(
-    file: Annotated[Path, typer.Argument(help="The experiment's exp.yaml.")],
-    cloud: Annotated[str | None, typer.Option(help="local, aws or gcp.")] = None,
+    file: SpecFile,
+    cloud: Cloud = None,
     overrides: Overrides = None,
     budget: Annotated[
         str | None, typer.Option(metavar="USD", help="The most to spend on measuring.")

@@ -37,7 +37,7 @@ class Tunnel:
 
     def open(self, home: Home, identity: str, user: str | None, up: Callable[[], None]) -> None:
         """Follow the experiment in the background. `up` is called when a new server answers."""
-        _in_background(lambda: self._follow(home, identity, user, up))
+        _in_background(self._follow, home, identity, user, up)
         _in_background(self._accept)
 
     def close(self) -> None:
@@ -71,15 +71,14 @@ class Tunnel:
     def _accept(self) -> None:
         while not self._closed.is_set():
             with suppress(OSError):
-                near = self._listener.accept()[0]
-                threading.Thread(target=self._carry, args=[near], daemon=True).start()
+                _in_background(self._carry, self._listener.accept()[0])
 
     def _carry(self, near: socket.socket) -> None:
         with near, suppress(*_BROKEN):
             if dial := self._dial:
                 near.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 with closing(dial()) as far:
-                    _in_background(lambda: _copy(near, far))
+                    _in_background(_copy, near, far)
                     _copy(far, near)
 
 
@@ -103,5 +102,5 @@ def _copy(source: End, target: End) -> None:
         target.shutdown(socket.SHUT_WR)
 
 
-def _in_background(work: Callable[[], None]) -> None:
-    threading.Thread(target=work, daemon=True).start()
+def _in_background(work: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=work, args=arguments, daemon=True).start()

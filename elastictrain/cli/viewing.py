@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from elastictrain.cli.common import Desk, Id, Json, TrialNumber, print_json
+from elastictrain.cli.common import Desk, Id, Json, TrialNumber, interrupt_on_signals, print_json
 from elastictrain.errors import BadInput
 
 REFRESH_SECONDS = 3.0
@@ -31,7 +31,7 @@ def metrics(
     if as_csv and as_json:
         raise BadInput("--csv does not go with --json. Choose one.")
     desk = Desk()
-    history = desk.ledger.history(desk.find(identity).id)
+    history = desk.history(identity)
     trials = history.trials if trial is None else (history.trial(trial),)
     if as_csv or as_json:
         (values.write_csv if as_csv else values.write_json)(desk.ledger, trials, sys.stdout)
@@ -73,7 +73,7 @@ def tensorboard(
 
         def refresh() -> None:
             for identity in ids:
-                served.update(desk.ledger, desk.ledger.history(desk.find(identity).id))
+                served.update(desk.ledger, desk.history(identity))
 
         refresh()
         _until_interrupted(desk, f"TensorBoard is at {served.start()}", refresh)
@@ -90,7 +90,7 @@ def export(
     from elastictrain.report import crate
 
     desk = Desk(as_json)
-    history = desk.ledger.history(desk.find(identity).id)
+    history = desk.history(identity)
     with desk.console.status("Exporting"):
         made = crate.export(desk.ledger, history, desk.bucket(history.experiment), folder)
     for note in made.notes:
@@ -101,9 +101,7 @@ def export(
 
 
 def _until_interrupted(desk: Desk, greeting: str, refresh: Callable[[], object]) -> None:
-    import signal
-
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it tidies up then too
+    interrupt_on_signals()
     with suppress(KeyboardInterrupt):
         desk.say(f"{greeting} (Ctrl-C ends it)")
         while True:

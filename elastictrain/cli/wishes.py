@@ -66,7 +66,7 @@ def stop(desk: Desk, identity: str, state: State) -> History:
 
 def node_at(desk: Desk, identity: str, rank: int) -> Node:
     """The node that has, or last had, this rank. Before any has one, they count in order."""
-    history = desk.ledger.history(desk.find(identity).id)
+    history = desk.history(identity)
     alive = [node for node in history.nodes if node.alive and node.ready_at]
     if generations := history.open_generations:
         names = list(dict.fromkeys(name for g in generations for name in g.nodes))

@@ -53,12 +53,6 @@ def bill(history: History, checkpoints: Sequence[Checkpoint], now: float) -> Bil
     nodes, cost = rented(history), history.cost(now)
     hours = {node.id: node.billed_seconds(now) / 3600 for node in nodes}
     extras = sum(node.offer.extras_price * hours[node.id] for node in nodes)
-    on_demand = sum(
-        node.cost(now)
-        if node.offer.on_demand_price is None
-        else (node.offer.on_demand_price + node.offer.extras_price) * hours[node.id]
-        for node in nodes
-    )
     paid = sum(node.billed_seconds(now) for node in history.nodes)
     gpus = {node.id: node.offer.gpu_count for node in history.nodes}
     trained = sum(
@@ -71,7 +65,7 @@ def bill(history: History, checkpoints: Sequence[Checkpoint], now: float) -> Bil
         cost_usd=cost,
         machines_usd=cost - extras,
         disks_and_addresses_usd=extras,
-        on_demand_usd=on_demand,
+        on_demand_usd=sum(on_demand(node, now) for node in nodes),
         storage_estimate_usd=_storage(history, checkpoints, now),
         transfer_estimate_usd=_transfer(history, checkpoints),
         training_share=min(1.0, trained / paid) if paid else None,
@@ -82,6 +76,16 @@ def bill(history: History, checkpoints: Sequence[Checkpoint], now: float) -> Bil
             for n in nodes
         ],
     )
+
+
+def on_demand(node: Node, now: float) -> float:
+    if (price := node.offer.on_demand_price) is None:
+        return node.cost(now)
+    return (price + node.offer.extras_price) * node.billed_seconds(now) / 3600
+
+
+def as_it_was(node: Node, moment: float) -> Node:
+    return replace(node, ended_at=node.ended_at and min(node.ended_at, moment))
 
 
 def _trained(generation: Generation, checkpoints: Sequence[Checkpoint], now: float) -> float:
@@ -120,7 +124,7 @@ def _months(nodes: Sequence[Node], now: float) -> dict[str, float]:
                 day=1, hour=0, minute=0, second=0, microsecond=0
             )
             until = min(following.timestamp(), node.ended_at or now)
-            so_far = replace(node, ended_at=node.ended_at and until).cost(until)
+            so_far = as_it_was(node, until).cost(until)
             months[f"{day:%Y-%m}"] += so_far - counted
             day, counted = following, so_far
     return dict(months)

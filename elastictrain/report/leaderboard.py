@@ -1,7 +1,7 @@
 """A search's trials, best first."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rich.console import RenderableType
@@ -13,12 +13,14 @@ from elastictrain.report import text
 SHOWN = 10
 
 
-def values(params: Mapping[str, Any], names: Sequence[str]) -> str:
-    shown = (f"{params[n]:.6g}" if isinstance(params[n], float) else str(params[n]) for n in names)
-    return " ".join(f"{name}={value}" for name, value in zip(names, shown, strict=True))
+def values(params: Mapping[str, Any]) -> str:
+    return " ".join(
+        f"{k}={v:.6g}" if isinstance(v, float) else f"{k}={v}" for k, v in params.items()
+    )
 
 
-def leaderboard(history: History, spec: Mapping[str, Any]) -> Iterator[RenderableType]:
+def leaderboard(history: History) -> Iterator[RenderableType]:
+    spec = history.experiment.settings
     if not (search := spec["search"]):
         return
     metric = spec["metric"] or {"name": "metric", "goal": "min"}
@@ -31,7 +33,7 @@ def leaderboard(history: History, spec: Mapping[str, Any]) -> Iterator[Renderabl
             [
                 *(trial.number, text.state(trial.state), trial.step),
                 None if trial.metric is None else f"{trial.metric:.4g}",
-                values(trial.params, list(search["space"])),
+                values({name: trial.params[name] for name in search["space"]}),
             ]
             for trial in history.ranking(metric["goal"])[:SHOWN]
         ),

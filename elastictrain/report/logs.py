@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Iterator
 
+from elastictrain.records import History
 from elastictrain.storage import layout
 from elastictrain.storage.bucket import Bucket
 from elastictrain.storage.journal import LogLine, Reader
@@ -26,6 +27,10 @@ def _labelled(journal: str, lines: Iterator[bytes]) -> Iterator[tuple[str, LogLi
     _, source, detail, *_ = journal.split("/")
     label = f"setup {detail}" if source == "setup" else source
     return ((label, LogLine.decode(line)) for line in lines)
+
+
+def has_ranks(history: History) -> bool:
+    return any(generation.world_size > 1 for generation in history.generations)
 
 
 def shown(source: str, line: LogLine, with_trial: bool, with_rank: bool) -> str:

@@ -1,7 +1,7 @@
 """Keep secrets out of what is made to be shown to others.
 
-The ledger holds no secret's value and the agent masks them in logs. But the `notify` URL is in
-the spec, people put tokens under `env`, and any file may hold either.
+The ledger holds no secret's value and the agent masks them in logs. But people put tokens under
+`env`, and any file may hold one of those, or the `notify` URL.
 """
 
 import mmap
@@ -25,11 +25,6 @@ _CREDENTIAL = re.compile(
 )
 # A shipped exp.yaml may name another URL than the spec does after `--set`.
 _NOTIFY = re.compile(rb"(?m)^notify *:.*(\n[ \t]+\S.*)*\n?")
-
-
-def folder_name(experiment: Experiment) -> str:
-    name = re.sub(r"[^\w.-]+", "-", experiment.name[:50])
-    return f"{name}-{experiment.id}".lstrip(".-")
 
 
 class Sharing:

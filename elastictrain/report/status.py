@@ -43,7 +43,7 @@ def losses(history: History) -> Losses | None:
 
 
 def rented(history: History) -> list[Node]:
-    """Without requests that turned out to have rented nothing."""
+    """Nodes and hosts, without requests that turned out to have rented nothing."""
     return [
         node
         for node in (*history.nodes, *history.hosts)
@@ -53,10 +53,8 @@ def rented(history: History) -> list[Node]:
 
 def as_json(ledger: Ledger, history: History, now: float) -> dict[str, Any]:
     experiment, live = history.experiment, history.open_generations
-    cost, rate = (
-        history.cost(now),
-        sum(node.hourly for node in rented(history) if not node.ended_at),
-    )
+    cost = history.cost(now)
+    rate = sum(node.hourly for node in rented(history) if not node.ended_at)
     work = history.work_left(len(live[-1].nodes)) if live else None
     steps = [trial.step for trial in history.trials if trial.step is not None]
     lost = losses(history)
@@ -129,13 +127,13 @@ def problem(history: History) -> str | None:
 
 
 def details(ledger: Ledger, history: History, now: float) -> Iterator[RenderableType]:
-    experiment, fields = history.experiment, as_json(ledger, history, now)
+    experiment = history.experiment
     heading = Text(f"{experiment.name} ({experiment.id}) on {experiment.cloud}: ")
     winding_down = experiment.wanted != State.RUNNING and not experiment.ended
     yield heading + text.state(experiment.state) + f", to be {experiment.wanted}" * winding_down
     yield from verdict(history, now)
-    yield text.table(["", ""], _facts(history, fields))
-    yield from leaderboard(history, experiment.settings)
+    yield text.table(["", ""], _facts(ledger, history, now))
+    yield from leaderboard(history)
     yield from gpus.use(history)
     if nodes := rented(history)[-SHOWN_NODES:]:
         yield Text()
@@ -177,13 +175,11 @@ def verdict(history: History, now: float) -> Iterator[Text]:
         yield Text(warning, "bold yellow")
 
 
-def _facts(history: History, fields: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    counted = [g.steps for g in history.generations if g.steps]
-    if fields["step"] is not None:
-        step, total = fields["step"], counted[-1].total if counted else None
-        if len(history.trials) == 1:
-            yield "Step", f"{step:,}" + (f" of {total:,} ({step / total:.0%})" if total else "")
-    spec = history.experiment.settings
+def _facts(ledger: Ledger, history: History, now: float) -> Iterator[tuple[str, str]]:
+    fields, spec = as_json(ledger, history, now), history.experiment.settings
+    if (step := fields["step"]) is not None and len(history.trials) == 1:
+        total = next((g.steps.total for g in reversed(history.generations) if g.steps), None)
+        yield "Step", f"{step:,}" + (f" of {total:,} ({step / total:.0%})" if total else "")
     scores = [trial.metric for trial in history.trials if trial.metric is not None]
     if scores and (metric := spec["metric"]):
         yield f"Best {metric['name']}", f"{(min if metric['goal'] == 'min' else max)(scores):.4g}"
@@ -200,7 +196,7 @@ def _facts(history: History, fields: dict[str, Any]) -> Iterator[tuple[str, str]
         spent += f", at {text.dollars(fields['hourly_usd'])} an hour"
     yield "Spent", spent
     if finish := fields["expected_finish"]:
-        left, total_cost = text.duration(finish - time.time()), fields["expected_cost_usd"]
+        left, total_cost = text.duration(finish - now), fields["expected_cost_usd"]
         yield "Expected", f"to finish in {left}, for {text.dollars(total_cost)} in all"
 
 
@@ -211,8 +207,8 @@ def closing(ledger: Ledger, history: History, now: float) -> Iterator[Renderable
     took = text.duration((experiment.ended_at or now) - experiment.resumed_at)
     ending = f" after {took}." + " No node is left." * (not history.billing)
     yield Text(f"{experiment.name} ({experiment.id}) ") + text.state(experiment.state) + ending
-    yield text.table(["", ""], _facts(history, as_json(ledger, history, now)))
-    yield from leaderboard(history, experiment.settings)
+    yield text.table(["", ""], _facts(ledger, history, now))
+    yield from leaderboard(history)
     if experiment.state == State.SUCCEEDED:
         yield Text(f"Bring the results home: etrain fetch {experiment.id}")
     elif experiment.state == State.FAILED:
@@ -220,6 +216,5 @@ def closing(ledger: Ledger, history: History, now: float) -> Iterator[Renderable
 
 
 def _clock(moment: float, now: float) -> str:
-    return time.strftime(
-        "%H:%M:%S" if now - moment < 43200 else "%b %d %H:%M", time.localtime(moment)
-    )
+    is_near = abs(now - moment) < 12 * 3600
+    return time.strftime("%H:%M:%S" if is_near else "%b %d %H:%M", time.localtime(moment))

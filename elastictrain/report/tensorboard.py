@@ -13,7 +13,7 @@ from elastictrain.codec import FormatError
 from elastictrain.errors import Failure
 from elastictrain.ledger import Ledger, metrics
 from elastictrain.records import Generation, History, Trial
-from elastictrain.report.sharing import folder_name
+from elastictrain.report.text import folder_name
 from elastictrain.storage import commits, layout
 from elastictrain.storage.bucket import CHUNK, Bucket, Missing, inside, open_bucket
 
@@ -67,7 +67,7 @@ class Board:
         changed = []
         for trial in history.trials:
             key = experiment.id, trial.number
-            folder = top / f"trial-{trial.number}" if experiment.settings.get("search") else top
+            folder = top / f"trial-{trial.number}" if experiment.settings["search"] else top
             run = self._runs.setdefault(key, _Run(folder))
             generations = [g for g in history.generations if g.trial == trial.number]
             if run.finished != generations:

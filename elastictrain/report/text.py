@@ -1,9 +1,12 @@
-"""Numbers and tables as people read them."""
+"""Numbers, names and tables as people read them."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from rich.table import Table
 from rich.text import Text
+
+from elastictrain.records import Experiment
 
 STATE_STYLES = {"succeeded": "green", "running": "green", "failed": "red", "paused": "yellow"}
 
@@ -35,6 +38,11 @@ def size(count: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def folder_name(experiment: Experiment) -> str:
+    name = re.sub(r"[^\w.-]+", "-", experiment.name[:50])
+    return f"{name}-{experiment.id}".lstrip(".-")
 
 
 def state(name: str) -> Text:

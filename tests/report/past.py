@@ -169,6 +169,11 @@ class Story:
         self.ledger.add(node)
         return node
 
+    def host(self, start, end):
+        node = self.node(start, end, market=Market.ON_DEMAND)
+        self.ledger.remove(node)
+        self.ledger.add(replace(node, id=f"{self.id}-s0", role="supervisor"))
+
     def generation(self, nodes, start, end, first, last, verdict=Verdict.SUCCEEDED, trial=0):
         number = 1 + sum(g.trial == trial for g in self.history.generations)
         generation = replace(

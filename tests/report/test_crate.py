@@ -76,6 +76,13 @@ def test_the_crate_tells_what_ran_where_and_what_came_of_it(story, tmp_path):
     assert "step 3000" in (folder / "output.log").read_text()
 
 
+def test_the_supervisors_machine_is_mentioned_once(past, tmp_path):
+    story = past.simple([1.0])
+    story.host(0, 600)
+    root = entities(export(story, tmp_path / "crate").folder)["./"]
+    assert root["mentions"].count({"@id": f"#node-{story.id}-s0"}) == 1
+
+
 def test_each_trial_and_each_version_of_the_code_has_its_folder(past, tmp_path):
     story = past.simple([1.0])
     story.trial(1)

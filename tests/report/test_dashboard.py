@@ -199,6 +199,14 @@ def test_spend_ends_at_the_bill(past):
     assert spend.on_demand[-1] == pytest.approx(0.82 * (2400 + 4800 + 4780 + 2370) / 3600)
 
 
+def test_spend_counts_the_supervisors_machine_once(past):
+    story = past.simple([1.0])
+    story.host(0, 3600)
+    spend = charts.spend(story.history, None, now=2e9)
+    assert spend.spent[-1] == pytest.approx(0.32 / 6 + 0.82)
+    assert spend.on_demand[-1] == pytest.approx(0.82 / 6 + 0.82)
+
+
 def test_a_long_log_is_read_only_at_its_end(past):
     story = past.simple([1.0])
     story.bucket.put("logs/0/000001/0/00000000", b"would not even parse\n")

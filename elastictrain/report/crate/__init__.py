@@ -15,7 +15,8 @@ from elastictrain.records import History
 from elastictrain.report import cost, logs, values
 from elastictrain.report.crate import graph, places
 from elastictrain.report.dashboard import page
-from elastictrain.report.sharing import MASK, Sharing, folder_name
+from elastictrain.report.sharing import MASK, Sharing
+from elastictrain.report.text import folder_name
 from elastictrain.spec import Spec, writing
 from elastictrain.storage import layout, transfer
 from elastictrain.storage.bucket import Bucket
@@ -65,7 +66,7 @@ def _fill(
         values.write_csv(ledger, history.trials, file)
     bill = cost.bill(history, ledger.checkpoints(experiment.id), now)
     (folder / places.COST).write_text(json.dumps(asdict(bill), indent=2) + "\n")
-    trials, ranks = len(history.trials) > 1, any(g.world_size > 1 for g in history.generations)
+    trials, ranks = len(history.trials) > 1, logs.has_ranks(history)
     with (folder / places.LOG).open("w", encoding="utf-8") as file:
         for source, line in logs.Logs(bucket).news():
             print(logs.shown(source, line, trials, ranks), file=file)

@@ -4,7 +4,6 @@ It follows https://w3id.org/ro/wfrun/process/0.5 and uses only terms of RO-Crate
 """
 
 import mimetypes
-from collections.abc import Iterator
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
@@ -38,7 +37,7 @@ def describe(history: History, spec: Spec, bill: Bill, folder: Path, now: float)
         graph.file(name, kind, description)
     for version in experiment.versions:
         graph.code(version, spec)
-    machines = [graph.machine(node, now) for node in (*rented(history), *history.hosts)]
+    machines = [graph.machine(node, now) for node in rented(history)]
     made = {trial.number: graph.outputs(trial) for trial in history.trials}
     last = {g.trial: g for g in history.generations}
     generations = [
@@ -61,7 +60,8 @@ def describe(history: History, spec: Spec, bill: Bill, folder: Path, now: float)
     }
     about = {"conformsTo": _link(RO_CRATE), "about": _link("./")}
     descriptor = {"@id": places.METADATA, "@type": "CreativeWork", **about}
-    return {"@context": f"{RO_CRATE}/context", "@graph": [descriptor, root, *graph.entities]}
+    entities = [descriptor, root, *graph.entities.values()]
+    return {"@context": f"{RO_CRATE}/context", "@graph": entities}
 
 
 class _Graph:
@@ -69,16 +69,12 @@ class _Graph:
 
     def __init__(self, history: History, folder: Path) -> None:
         self._history, self._folder = history, folder
-        self._entities: dict[str, Entity] = {}
+        self.entities: dict[str, Entity] = {}
         self.parts: list[Entity] = []
-
-    @property
-    def entities(self) -> Iterator[Entity]:
-        return iter(self._entities.values())
 
     def add(self, identity: str, kind: str, **fields: Any) -> Entity:
         given = {name: value for name, value in fields.items() if value not in (None, [])}
-        self._entities[identity] = {"@id": identity, "@type": kind, **given}
+        self.entities[identity] = {"@id": identity, "@type": kind, **given}
         return _link(identity)
 
     def properties(self, owner: str, named: dict[str, Any]) -> list[Entity]:

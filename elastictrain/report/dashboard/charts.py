@@ -1,10 +1,9 @@
 """The numbers behind the page's charts, at the resolution of a screen."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from elastictrain.ledger import Ledger, metrics
-from elastictrain.records import History, Node, TrialState
+from elastictrain.records import History, TrialState
 from elastictrain.report import cost, marks
 from elastictrain.report.status import rented
 
@@ -70,21 +69,13 @@ def spend(history: History, budget: float | None, now: float) -> Spend | None:
     """None if nothing has a price, as on `local`."""
     if not history.cost(now):
         return None
-    nodes, hosts = rented(history), history.hosts
-    start = min(node.requested_at for node in (*nodes, *hosts))
-    end = max(node.ended_at or now for node in (*nodes, *hosts))
+    nodes = rented(history)
+    start = min(node.requested_at for node in nodes)
+    end = max(node.ended_at or now for node in nodes)
     times = [start + (end - start) * i / SPEND_SAMPLES for i in range(SPEND_SAMPLES)] + [end]
-    bills = [
-        cost.bill(History(history.experiment, (), _by(t, nodes), (), _by(t, hosts)), (), t)
-        for t in times
-    ]
-    return Spend(times, [b.cost_usd for b in bills], [b.on_demand_usd for b in bills], budget)
-
-
-def _by(moment: float, nodes: Sequence[Node]) -> tuple[Node, ...]:
-    """The nodes as they were at that moment."""
-    return tuple(
-        replace(node, ended_at=node.ended_at and min(node.ended_at, moment))
-        for node in nodes
-        if node.requested_at <= moment
-    )
+    spent, on_demand = [], []
+    for moment in times:
+        so_far = [cost.as_it_was(node, moment) for node in nodes if node.requested_at <= moment]
+        spent.append(sum(node.cost(moment) for node in so_far))
+        on_demand.append(sum(cost.on_demand(node, moment) for node in so_far))
+    return Spend(times, spent, on_demand, budget)

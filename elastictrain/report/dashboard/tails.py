@@ -37,7 +37,7 @@ def tail(history: History, trial: int) -> Tail:
         found = in_parallel(lambda key: _segment(address, key, sizes[key]), _newest(list(sizes)))
     except (Failure, FormatError) as error:
         return Tail([], str(error))
-    ranks = any(g.world_size > 1 for g in history.generations)
+    ranks = logs.has_ranks(history)
     lines = sorted((line for segment in found for line in segment), key=lambda line: line.time)
     return Tail([logs.shown("", line, False, ranks) for line in lines[-LINES:]])
 
