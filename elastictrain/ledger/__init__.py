@@ -204,7 +204,7 @@ class Ledger:
     def _select(self, kind: type[R], clauses: str, *values: object) -> list[R]:
         table = self._table(kind)
         cursor = self.database.execute(f"SELECT * FROM {table.name} {clauses}", values)
-        return [table.record(kind, row) for row in cursor]
+        return [table.record(row) for row in cursor]
 
     def _value(self, query: str, *values: object) -> Any:
         return self.database.execute(query, values).fetchone()[0]

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from sqlite_utils import Database
@@ -30,22 +31,24 @@ class Table:
         self.name = "wishes" if kind is Wish else f"{kind.__name__.lower()}s"
         columns = database.table(self.name).columns
         self.keys = [column.name for column in columns if column.is_pk]
-        self._names = [column.name for column in columns]
-        self._known: dict[tuple[Any, ...], Any] = {}
-        self._nested = [column.name for column in columns if column.type == "JSON_TEXT"]
+        self._kind = kind
+        types = {field.name: field.type for field in dataclasses.fields(kind)}
+        self._types: dict[str, Any] = {column.name: types[column.name] for column in columns}
+        self._nested = {column.name for column in columns if column.type == "JSON_TEXT"}
+        # Each pass of a supervisor reads all its rows, and few of them have changed.
+        self.record = lru_cache(MOST_KNOWN)(self._record)
 
     def row(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         nested = [name for name in self._nested if fields.get(name) is not None]
         return {**fields, **{n: json.dumps(fields[n], default=dataclasses.asdict) for n in nested}}
 
-    def record(self, kind: type[R], row: tuple[Any, ...]) -> R:
-        # Each pass of a supervisor reads all its rows, and few of them have changed.
-        if row not in self._known:
-            if len(self._known) > MOST_KNOWN:
-                self._known.clear()
-            fields = dict(zip(self._names, row, strict=True))
-            for name in self._nested:
-                fields[name] = fields[name] and json.loads(fields[name])
-            self._known[row] = codec.build(kind, fields)
-        record: R = self._known[row]
-        return record
+    def _record(self, row: tuple[Any, ...]) -> Any:
+        cells = zip(self._types.items(), row, strict=True)
+        return self._kind(
+            **{name: _value(kind, cell, name in self._nested) for (name, kind), cell in cells}
+        )
+
+
+@lru_cache(MOST_KNOWN)  # a row that has changed has few new cells
+def _value(kind: Any, cell: Any, nested: bool) -> Any:
+    return codec.build(kind, json.loads(cell) if nested and cell else cell)

@@ -1,36 +1,12 @@
 """The product's ledger, in memory. The supervisor may die before any write."""
 
-import json
 from collections import defaultdict
-from functools import lru_cache
-from typing import get_type_hints
 
-from elastictrain import codec
 from elastictrain.ledger import Ledger
-from elastictrain.ledger.rows import Table
 from elastictrain.records import Event
 
 # Written over and over while nothing happens.
 _ROUTINE = {"seen_at", "steps", "step", "prices", "problem", "metric", "reached", "save_seconds"}
-
-_hints = lru_cache(get_type_hints)
-
-
-@lru_cache(20_000)
-def _decoded(kind, column, nested, value):
-    return codec.build(_hints(kind)[column], json.loads(value) if nested and value else value)
-
-
-class RememberingTable(Table):
-    """Decoding rows would take a third of the time, and a changed row has few new values."""
-
-    def record(self, kind, row):
-        if row not in self._known:
-            fields = zip(self._names, row, strict=True)
-            self._known[row] = kind(
-                **{n: _decoded(kind, n, n in self._nested, v) for n, v in fields}
-            )
-        return self._known[row]
 
 
 class WatchedLedger(Ledger):
@@ -66,8 +42,3 @@ class WatchedLedger(Ledger):
         if query not in answers:
             answers[query] = super()._select(kind, *query)
         return answers[query]
-
-    def _table(self, kind):
-        if kind not in self._tables:
-            self._tables[kind] = RememberingTable(self.database, kind)
-        return self._tables[kind]
