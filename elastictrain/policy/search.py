@@ -21,14 +21,11 @@ REDUCTION = 4
 RANDOM_STARTS = 8  # results that TPE waits for, since it has nothing to learn from before
 
 
-def trial_count(search: Search) -> int:
-    return search.trials
-
-
 def check_installed(search: Search) -> None:
     if search.method == "tpe" and importlib.util.find_spec("optuna") is None:
         raise BadInput(
-            "`method: tpe` needs Optuna. Run: pip install 'elastictrain[search]'\n"
+            "`method: tpe` needs Optuna. It comes with the extra `search`.\n"
+            "In elastictrain's folder, run: pip install '.[search]'\n"
             "Or use `method: random`."
         )
 

@@ -27,7 +27,7 @@ def advance(world: World) -> list[Action]:
 
 
 def planned(world: World) -> int:
-    return search.trial_count(world.spec.search) if world.spec.search else 1
+    return world.spec.search.trials if world.spec.search else 1
 
 
 def outcome(world: World) -> Conclude | None:

@@ -58,7 +58,7 @@ def test_tpe_closes_in_and_avoids_what_diverged(goal, sign):
 def test_tpe_without_optuna_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
     check_installed(Search(trials=1, space=SPACE))
-    with pytest.raises(BadInput, match=r"elastictrain\[search\]"):
+    with pytest.raises(BadInput, match=r"pip install '\.\[search\]'"):
         check_installed(Search(method="tpe", trials=1, space=SPACE))
 
 
