@@ -5,7 +5,7 @@ from elastictrain.policy.placement import place
 from elastictrain.policy.world import Action, Conclude, Order, World
 from elastictrain.records import NodeState, State
 
-_ONE_TRIAL = (groups.regroup, groups.begin, fleet.release_spare, fleet.rent)
+_ONE_TRIAL = (fleet.share_anew, groups.regroup, groups.begin, fleet.release_spare, fleet.rent)
 _SEARCH = (packing.begin, packing.release_spare, packing.rent)
 
 
@@ -29,10 +29,8 @@ def decide(world: World) -> list[Action]:
 def _conclude(world: World) -> list[Action]:
     experiment, outcome = world.history.experiment, trials.outcome(world)
     if not world.running:
-        finished_anyway = outcome and outcome.state == State.SUCCEEDED
-        return (
-            [outcome] if outcome and finished_anyway and experiment.wanted == State.PAUSED else []
-        )
+        pausing = experiment.wanted == State.PAUSED
+        return [outcome] if pausing and outcome and outcome.state == State.SUCCEEDED else []
     if outcome := outcome or fleet.failed_setup(world):
         return [outcome]
     if reason := money.limit_reached(world):

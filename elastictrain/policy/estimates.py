@@ -8,7 +8,7 @@ from elastictrain.policy.market import ZoneHistory
 from elastictrain.records import Cause, Checkpoint, Generation, History, Node, Refusal
 from provisioners.types import Market
 
-ASSUMED_CHANGEOVER = {"local": 1.0}
+LOCAL_CHANGEOVER = 1.0
 CLOUD_CHANGEOVER = 300.0
 ASSUMED_NODE_LIFETIME = 8 * 3600.0
 
@@ -17,7 +17,7 @@ def changeover(history: History) -> float:
     """Seconds from asking for nodes to training on them."""
     boots, starts = _boots_and_starts(history)
     if not boots:
-        return ASSUMED_CHANGEOVER.get(history.experiment.cloud, CLOUD_CHANGEOVER)
+        return LOCAL_CHANGEOVER if history.experiment.cloud == "local" else CLOUD_CHANGEOVER
     return median(boots) + median(starts or [0.0])
 
 
@@ -32,11 +32,10 @@ def quickest_changeover(history: History) -> float:
 
 def _boots_and_starts(history: History) -> tuple[list[float], list[float]]:
     boots = [node.ready_at - node.requested_at for node in history.nodes if node.ready_at]
-    starts = [
-        ((g.steps and g.steps.first_at) or g.started_at) - g.began_at
-        for g in history.generations
-        if g.started_at
-    ]
+    generations = history.generations
+    # Where steps are told, a generation that ended before its first was not a quick start.
+    starts = [g.steps.first_at - g.began_at for g in generations if g.steps and g.steps.first_at]
+    starts = starts or [g.started_at - g.began_at for g in generations if g.started_at]
     return boots[-8:], starts[-8:]
 
 
@@ -62,13 +61,14 @@ def stop_margin(generations: list[Generation]) -> float | None:
     return 10.0 * (3 + (2 * step + 3 * saves[-1]) // 10)
 
 
-def seconds_between_losses(nodes: Iterable[Node], size: int, now: float) -> float:
-    """For a group of `size` nodes, any of which stops it."""
+def seconds_between_losses(nodes: Iterable[Node], generation: Generation) -> float:
+    """Of any of its nodes. Only those that went before it count, so that its orders stay put."""
     held, losses = ASSUMED_NODE_LIFETIME, 1
     for node in nodes:
-        held += node.billed_seconds(now)
-        losses += node.cause in (Cause.PREEMPTED, Cause.SILENT)
-    return held / losses / size
+        if node.ended_at and node.ended_at <= generation.began_at:
+            held += node.billed_seconds(node.ended_at)
+            losses += node.cause in (Cause.PREEMPTED, Cause.SILENT)
+    return held / losses / len(generation.nodes)
 
 
 def zone_history(

@@ -2,7 +2,7 @@
 
 from elastictrain.policy import money, offers, verdicts
 from elastictrain.policy.placement import Placement, size_for
-from elastictrain.policy.world import Action, Conclude, Release, Rent, World
+from elastictrain.policy.world import Action, Conclude, Order, Release, Rent, World
 from elastictrain.records import Cause, Node, NodeState, Pool, State
 from provisioners.types import Offer
 
@@ -11,6 +11,7 @@ REQUEST_SECONDS = 600.0  # after which a request without an answer is given up
 UNSENT_SECONDS = 60.0  # and one that cannot be sent is made afresh
 UNREACHED_SECONDS = 60.0  # for an order to stop to reach a node
 UNHEEDED_SECONDS = 1800.0  # and for the node to carry it out
+SCARCE_SECONDS = 3600.0  # after a refusal, in which a node that is let go may not be had again
 FAILED_BOOTS = 3  # in a row, for each node of the smallest group
 SILENT_LOSSES = 5  # in a row, with no checkpoint between them
 
@@ -92,7 +93,36 @@ def _waited_enough(world: World, node: Node) -> bool:
     return world.now - max([node.ready_at or world.now, *ends]) > SURVIVOR_SECONDS
 
 
+def share_anew(world: World, placement: Placement) -> list[Action]:
+    """An expiry cannot be moved, so nodes that hold the newcomers' share of the budget must go."""
+    hoarders = _hoarders(world, placement)
+    if not (hoarders and world.busy):
+        return [Release(node) for node in hoarders]
+    running = [g for g in world.history.open_generations if g.command == "run"]
+    return [
+        Order(generation, "stop", "renting anew, to share the budget") for generation in running
+    ]
+
+
+def _hoarders(world: World, placement: Placement) -> list[Node]:
+    """The target's nodes, if a new group would live twice as long as newcomers beside them."""
+    offer, size = placement.offer, world.sizes[-1]
+    held = placement.held.get(Pool.of(offer), []) if offer else []
+    if not (offer and 0 < len(held) < size) or world.missing_secrets or verdicts.may_be_done(world):
+        return []
+    if any(offers.covers(r, offer) and world.now - r.time < SCARCE_SECONDS for r in world.refusals):
+        return []
+    billing = {node.id for node in world.history.billing}
+    beside = money.life(world, offer, size - len(held), billing - {node.id for node in held})
+    beside, work = max(beside, money.shortest_life(world)), world.history.work_left(size)
+    if work and work[0] < beside:
+        return []
+    return held if money.life(world, offer, size, billing) > 2 * beside else []
+
+
 def rent(world: World, placement: Placement) -> list[Action]:
+    if _hoarders(world, placement):
+        return []
     held = placement.held.get(placement.target, []) if placement.target else []
     return pay_for(world, placement, world.sizes[-1] - len(held), world.sizes[0] - len(held))
 

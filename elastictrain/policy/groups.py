@@ -62,6 +62,11 @@ def begin(world: World, placement: Placement) -> list[Action]:
     trial = world.history.trials[0]
     if trial.state != TrialState.PENDING or not (nodes := _best_group(world, placement)):
         return []
+    # A supervisor that has just started reaches its nodes one by one.
+    unheard = any(node.ready_at and node.id not in world.linked_at for node in world.usable)
+    just_started = world.now - world.watching_since < GATHER_SECONDS
+    if unheard and just_started and len(nodes) < world.sizes[-1]:
+        return []
     return [new_generation(world, trial, nodes, slot=0)]
 
 

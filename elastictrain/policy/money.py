@@ -16,6 +16,8 @@ CLOUD_SLACK = 90.0
 LOCAL_SLACK = 1.0
 SHORTEST_CLOUD_LIFE = 40.0  # GCP refuses under 30 s
 SHORTEST_LOCAL_LIFE = 2.0
+# One goes on the start and up to a quarter of a life on the notice, so over half of it trains.
+SHORTEST_LIFE_IN_CHANGEOVERS = 5
 
 
 def slack(cloud: str) -> float:
@@ -41,9 +43,13 @@ def _ceiling(offer: Offer) -> float:
     return (machine + offer.extras_price) / 3600
 
 
+def _rate(node: Node) -> float:
+    return max(_ceiling(node.offer), node.hourly / 3600)
+
+
 def _at_most(node: Node, now: float) -> float:
     """What a node can have cost so far, whatever its price and its end were while unobserved."""
-    rate, end = max(_ceiling(node.offer), node.hourly / 3600), node.ended_at or now
+    rate, end = _rate(node), node.ended_at or now
     if node.sent_at is None and node.machine is None:
         return 0.0
     if node.machine is None and node.ended_at:  # it may have come and gone without being seen
@@ -58,8 +64,7 @@ def _at_most(node: Node, now: float) -> float:
 def _reserved(node: Node, now: float) -> float:
     """What a node that is not confirmed gone may yet cost."""
     until = min(node.expires_at, node.gone_at or node.expires_at)
-    rate = max(_ceiling(node.offer), node.hourly / 3600)
-    return rate * (max(0.0, until - now) + slack(node.offer.cloud))
+    return _rate(node) * (max(0.0, until - now) + slack(node.offer.cloud))
 
 
 def _surely_spent(world: World) -> float:
@@ -98,7 +103,8 @@ def shortest_life(world: World) -> float:
     """A node that lives less than this would be paid for, and train next to nothing."""
     local = world.history.experiment.cloud == "local"
     shortest = SHORTEST_LOCAL_LIFE if local else SHORTEST_CLOUD_LIFE
-    return max(shortest, 3 * estimates.quickest_changeover(world.history))
+    changeover = estimates.quickest_changeover(world.history)
+    return max(shortest, SHORTEST_LIFE_IN_CHANGEOVERS * changeover)
 
 
 def limit_reached(world: World) -> str | None:

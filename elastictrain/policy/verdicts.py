@@ -48,8 +48,8 @@ def _close(world: World, generation: Generation, found: list[Ending], lost: list
     times = [ending.time for ending in found]
     gone = [world.nodes[node] for node in lost]
     times += [n.ended_at or n.gone_at or world.now for n in gone if n.state != NodeState.RUNNING]
-    earlier = world.generations(generation.trial)[:-1]
-    crashes = crashes_in_a_row([*earlier, replace(generation, verdict=verdict)], _since(world))
+    judged = [*world.generations(generation.trial)[:-1], replace(generation, verdict=verdict)]
+    crashes = crashes_in_a_row(judged, world.history.experiment.resumed_at)
     reason, tail = (cause.reason, cause.tail) if cause else (generation.reason, ())
     state = TrialState.PENDING
     if world.history.trials[generation.trial].state == TrialState.STOPPED:
@@ -81,10 +81,6 @@ def _judge(found: list[Ending], lost: list[str], command: str) -> tuple[Verdict,
     return Verdict.CRASHED, first(Outcome.CRASHED)
 
 
-def _since(world: World) -> float:
-    return world.history.experiment.resumed_at
-
-
 def crashes_in_a_row(generations: Sequence[Generation], since: float) -> int:
     """Since the trial last got further than ever before. Preemptions never count."""
     furthest, count, in_spite = -1, 0, 0
@@ -106,7 +102,9 @@ def suspect(world: World, trial: int) -> int | None:
 
     Only once for each commit: if the one before fares no better, the fault is the script's.
     """
-    recent = [g for g in world.generations(trial) if g.began_at >= _since(world)]
+    recent = [
+        g for g in world.generations(trial) if g.began_at >= world.history.experiment.resumed_at
+    ]
     if not recent or (last := recent[-1]).reached is not None:
         return None
     stepped = last.steps is not None and last.steps.last > last.steps.first

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
+from elastictrain.policy import estimates
 from elastictrain.policy.market import ZoneHistory
 from elastictrain.protocol import GenerationReport, Report
 from elastictrain.records import (
@@ -49,8 +50,22 @@ class World:
         return [node for node in self.history.nodes if node.usable]
 
     @cached_property
-    def busy(self) -> set[str]:
-        return {node for generation in self.history.open_generations for node in generation.nodes}
+    def busy(self) -> dict[str, list[tuple[Generation, int]]]:
+        """The nodes in open generations, each with those generations and its rank in them."""
+        found: dict[str, list[tuple[Generation, int]]] = {}
+        for generation in self.history.open_generations:
+            for rank, node in enumerate(generation.nodes):
+                found.setdefault(node, []).append((generation, rank))
+        return found
+
+    @cached_property
+    def seconds_between_losses(self) -> dict[int, float]:
+        """For each trial that has an open generation."""
+        history = self.history
+        return {
+            generation.trial: estimates.seconds_between_losses(history.nodes, generation)
+            for generation in history.open_generations
+        }
 
     @cached_property
     def active_trials(self) -> list[Trial]:
@@ -86,7 +101,14 @@ class World:
         return next((part for part in found if (part.trial, part.generation) == key), None)
 
     def generations(self, trial: int) -> list[Generation]:
-        return [generation for generation in self.history.generations if generation.trial == trial]
+        return self._by_trial.get(trial, [])
+
+    @cached_property
+    def _by_trial(self) -> dict[int, list[Generation]]:
+        found: dict[int, list[Generation]] = {}
+        for generation in self.history.generations:
+            found.setdefault(generation.trial, []).append(generation)
+        return found
 
 
 @dataclass(frozen=True)

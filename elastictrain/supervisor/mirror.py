@@ -1,6 +1,7 @@
 """Make this ledger's record of an experiment follow another ledger's."""
 
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 
 from elastictrain import protocol
 from elastictrain.ledger import SNAPSHOT_EVENTS, Ledger
@@ -23,15 +24,14 @@ def copy(ledger: Ledger, snapshot: Snapshot, adopted: bool) -> None:
     nodes = [replace(node, adopted=adopted or node.adopted) for node in history.nodes]
     for refused in {node.id for node in ours.nodes} - {node.id for node in nodes}:
         ledger.remove(ledger.node(refused))
-    for node in nodes:
-        if node not in ours.nodes:
-            ledger.add(node)
-    for trial in history.trials:
-        if trial not in ours.trials:
-            ledger.add(trial)
-    for generation in history.generations:
-        if generation not in ours.generations:
-            ledger.add(generation)
+    # Both ledgers keep records in the order they were made, so few pairs differ.
+    for record, known in (
+        *zip_longest(nodes, ours.nodes),
+        *zip_longest(history.trials, ours.trials),
+        *zip_longest(history.generations, ours.generations),
+    ):
+        if record and record != known:
+            ledger.add(record)
     said = {(e.time, e.text) for e in ledger.events(ours.experiment.id, last=2 * SNAPSHOT_EVENTS)}
     for event in snapshot.events:
         if (event.time, event.text) not in said:
@@ -60,7 +60,9 @@ class Archive:
         unread = [g for g in history.generations if (g.trial, g.number) not in self._finished]
         for trial in {g.trial for g in unread} | {t.number for t in history.trials if t.active}:
             for manifest in commits.since(self._bucket, trial, self._manifests.get(trial, 0)):
-                self._manifests[trial], backlog.claims[trial] = manifest.number, manifest.generation
+                self._manifests[trial] = manifest.number
+                # A damaged manifest reads as generation 0.
+                backlog.claims[trial] = max(backlog.claims.get(trial, 0), manifest.generation)
                 if commit := manifest.commit:
                     checkpoint = checkpoint_of(history.experiment.id, trial, manifest, commit)
                     backlog.checkpoints.append(checkpoint)

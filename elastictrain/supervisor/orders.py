@@ -36,10 +36,9 @@ def orders(world: World, node: Node, traits: NodeTraits, shell: Mapping[str, str
         torchrun=spec.launcher == "torchrun",
         version=experiment.version.number,
     )
-    generations = [g for g in world.history.open_generations if node.id in g.nodes]
     return Orders(
         job,
-        tuple(_assignment(world, generation, node) for generation in generations),
+        tuple(_assignment(world, node, g, rank) for g, rank in world.busy.get(node.id, ())),
         None if world.missing_secrets else {name: shell[name] for name in spec.secrets},
         node.drill_at,
         experiment.hold_seconds,
@@ -55,17 +54,16 @@ def _sharing_this_machine(spec: Spec, node: Node, shell: Mapping[str, str]) -> d
     return {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // ranks))}
 
 
-def _assignment(world: World, generation: Generation, node: Node) -> Assignment:
+def _assignment(world: World, node: Node, generation: Generation, rank: int) -> Assignment:
     spec, checkpoint = world.spec, world.spec.checkpoint
     first = world.nodes[generation.nodes[0]].machine
-    earlier = [n for n in world.history.nodes if n.ended_at and n.ended_at <= generation.began_at]
     saves = SavePolicy(
         checkpoint.every_seconds,
         checkpoint.every_steps,
         checkpoint.keep,
         spec.metric.name if spec.metric else None,
         spec.metric.goal if spec.metric else "min",
-        estimates.seconds_between_losses(earlier, len(generation.nodes), generation.began_at),
+        world.seconds_between_losses[generation.trial],
     )
     trial = world.history.trials[generation.trial]
     shared = spec.search and packing.slots(spec, node.offer) > 1
@@ -73,7 +71,7 @@ def _assignment(world: World, generation: Generation, node: Node) -> Assignment:
     return Assignment(
         trial=generation.trial,
         generation=generation.number,
-        rank=generation.nodes.index(node.id),
+        rank=rank,
         nodes=len(generation.nodes),
         procs=generation.procs,
         master_address=(first and first.private_address) or "",

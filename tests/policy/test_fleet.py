@@ -28,6 +28,22 @@ def test_a_survivor_keeps_its_rank_and_a_newcomer_fills_the_gap():
 
 
 @pytest.mark.parametrize(
+    ("heard", "watching", "expected"),
+    [("a", 1, []), ("ab", 1, ["Begin ab"]), ("a", 31, ["Begin a"])],
+)
+def test_a_new_supervisor_waits_to_hear_from_all_its_nodes(heard, watching, expected):
+    seen = world(
+        [node("a", rank=0), node("b", rank=1)],
+        [generation("ab", verdict=Verdict.STOPPED, ended_at=NOW - 40)],
+        (1, 2),
+        linked=frozenset(heard),
+        linked_at=dict.fromkeys(heard, NOW),
+        watching_since=NOW - watching,
+    )
+    assert gist(decide(seen)) == expected
+
+
+@pytest.mark.parametrize(
     ("refusals", "limits", "expected"),
     [
         ([], {}, "east-a"),

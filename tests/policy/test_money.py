@@ -3,10 +3,10 @@ import pytest
 from elastictrain.policy import endings, money
 from elastictrain.policy.decide import decide
 from elastictrain.policy.endings import Evidence
-from elastictrain.protocol import Report
-from elastictrain.records import Cause
+from elastictrain.protocol import Report, Steps
+from elastictrain.records import Cause, Verdict
 from provisioners.types import Market, Price
-from tests.policy.worlds import HOUR, NOW, generation, gist, gone, node, offer, world
+from tests.policy.worlds import HOUR, NOW, generation, gist, gone, node, offer, refusal, world
 
 KNOWN_PRICES = (Price(0, 1.0), Price(NOW, 1.0))
 
@@ -44,6 +44,39 @@ def test_a_spot_node_is_reckoned_at_its_margin(limits):
 def test_the_last_of_a_budget_buys_the_smallest_group(left, expected):
     spent = [gone("a", Cause.EXPIRED, prices=KNOWN_PRICES)]
     assert gist(decide(world(spent, sizes=(1, 4), limits={"budget": 1 + left}))) == expected
+
+
+@pytest.mark.parametrize(("life", "expected"), [(510, "Rent east-a"), (490, "Conclude paused")])
+def test_no_node_is_rented_for_less_than_five_changeovers(life, expected):
+    spent = [gone("a", Cause.EXPIRED, prices=KNOWN_PRICES)]  # it took 60 s to boot
+    ran = {"began_at": NOW - 900, "started_at": NOW - 899, "verdict": Verdict.STOPPED}
+    stepped = generation(steps=Steps(0, 9, first_at=NOW - 860), **ran)
+    cut_short = generation(number=2, steps=Steps(9, 9), **ran)
+    budget = 1 + (life + 90) * 1.25 / HOUR / 0.95
+    assert gist(decide(world(spent, [stepped, cut_short], limits={"budget": budget}))) == [expected]
+
+
+SHARING = "Order renting anew, to share the budget"
+
+
+@pytest.mark.parametrize(
+    ("hours_held", "training", "refusals", "expected"),
+    [
+        (7, {}, [], [SHARING]),
+        (7.2, {}, [], [SHARING]),  # a newcomer could not be paid for at all
+        (7, {"command": "stop"}, [], []),
+        (7, {"verdict": Verdict.STOPPED}, [], ["Release a"]),
+        (4, {}, [], ["Rent east-a"]),
+        # Nothing that trains is given up for the last minute of work, or in a shortage.
+        (7, {"steps": Steps(0, 1000, 1100, NOW - 1790, NOW - 790)}, [], ["Rent east-a"]),
+        (7, {}, [refusal(ago=600)], ["Rent east-a"]),
+    ],
+)
+def test_a_node_that_holds_a_newcomers_share_makes_way(hours_held, training, refusals, expected):
+    first = node("a", rank=0, expires_at=NOW + hours_held * HOUR, prices=KNOWN_PRICES)
+    limits = {"budget": 10.1}
+    grown = world([first], [generation(**training)], (1, 2), limits, refusals=refusals)
+    assert gist(decide(grown)) == expected
 
 
 @pytest.mark.parametrize(("last_sign", "expected"), [(0, ["Conclude paused"]), (7 * HOUR, [])])

@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import pytest
 
+from elastictrain.codec import FormatError
+from elastictrain.storage import layout
 from elastictrain.storage.bucket import Bucket
-from elastictrain.supervisor import renting
+from elastictrain.supervisor import mirror, renting
 from provisioners.types import Launch, Market
 from tests.simulation import faults
 from tests.simulation.clock import START, Broken
@@ -109,6 +111,29 @@ def test_a_budget_holds_with_the_supervisor_gone_and_the_price_rising(cloud):
     spent = sum(instance.cost(world.clock.now) for instance in world.cloud.instances)
     assert 9 < spent <= 10
     assert history(world).cost(world.clock.now) == pytest.approx(spent, rel=0.01)
+
+
+def test_nodes_share_the_budget_evenly_after_scaling_up():
+    world = World(Plan(step_seconds=30, limits={"budget": 10.0}))
+    world.strike(600, lambda world: world.user.resize((2,)))
+    world.strike(1200, sleep, 8 * HOUR)
+    assert world.run().user.resumes == 0
+    _, second, third = history(world).nodes
+    assert second.expires_at == third.expires_at > START + 3 * HOUR
+
+
+def test_a_damaged_manifest_does_not_free_a_generations_number():
+    world = World(Plan()).run()
+    bucket, manifests = world.node_bucket, len(world.contents.chains[0])
+    read = bucket.read
+
+    def damaged(key, kind):
+        if key == layout.manifest(0, manifests):
+            raise FormatError("not JSON")
+        return read(key, kind)
+
+    bucket.read = damaged
+    assert mirror.Archive(bucket).fetch(history(world)).claims == {0: 1}
 
 
 def test_hours_asleep_after_a_preemption_use_up_no_budget():

@@ -33,10 +33,10 @@ class User:
             self._ledger.add(Trial(EXPERIMENT, 0))
         self._world.laptop.start()
 
-    def resize(self):
+    def resize(self, sizes=None):
         world = self._world
         if self._is_at_hand() and not world.plan.search and self._experiment.wanted not in OVER:
-            world.plan.sizes = world.random.choice(SIZES)
+            world.plan.sizes = sizes or world.random.choice(SIZES)
             self._wish(spec=world.plan.spec().model_dump_json())
 
     def pause(self):
