@@ -78,11 +78,10 @@ def act(context: Context, world: World, action: Action) -> None:
 
 
 def _name(world: World, generation: Generation) -> str:
-    if world.spec.search:
-        return f"Trial {generation.trial}" + f" (generation {generation.number})" * (
-            generation.number > 1
-        )
-    return f"Generation {generation.number}"
+    trial, number = generation.trial, generation.number
+    if not world.spec.search:
+        return f"Generation {number}"
+    return f"Trial {trial} (generation {number})" if number > 1 else f"Trial {trial}"
 
 
 def conclude(

@@ -54,11 +54,9 @@ class Collecting:
         self._cursors = {key: cursor for key, cursor in self._cursors.items() if key in live}
         for key, generation in live.items():
             if not (cursor := self._cursors.get(key)):
-                cursor = self._cursors[key] = self._new_cursor(generation)
-            report, over = (
-                world.report(generation, generation.nodes[0]),
-                verdicts.is_over(world, generation),
-            )
+                cursor = self._cursors[key] = Cursor(self._reader(generation))
+            report = world.report(generation, generation.nodes[0])
+            over = verdicts.is_over(world, generation)
             if over or (report and report.committed != cursor.committed):
                 pause = RETRY_SECONDS if cursor.failures else 0.0
             elif report and (report.steps or world.spec.metric):
@@ -76,9 +74,8 @@ class Collecting:
                 done = partial(self._store, world, generation, over, committed)
                 context.calls.start(("collect", key), fetch, done)
 
-    def _new_cursor(self, generation: Generation) -> Cursor:
-        prefix = layout.metrics(generation.trial, generation.number)
-        return Cursor(Reader(self._context.bucket, prefix))
+    def _reader(self, generation: Generation) -> Reader:
+        return Reader(self._context.bucket, layout.metrics(generation.trial, generation.number))
 
     def _record(self, world: World, generation: Generation) -> None:
         context = self._context
@@ -134,7 +131,7 @@ class Collecting:
         cursor = self._cursors[key]
         if isinstance(haul, Exception):
             cursor.failures += 1
-            cursor.metrics = self._new_cursor(generation).metrics  # it may be past unstored lines
+            cursor.metrics = self._reader(generation)  # the old one may be past unstored lines
             # With all its nodes gone, waiting is free, and the bucket may say that it succeeded.
             costly = not world.running or any(world.nodes[n].alive for n in generation.nodes)
             if over and costly and cursor.failures >= FAILURES_TO_BEAR:

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from elastictrain.policy import hosting
 from elastictrain.policy import offers as offer_policy
@@ -34,6 +35,12 @@ UNREACHED_SECONDS = 60.0  # after which a host that cannot hear of a stop is end
 HOST_DISK_GB = 10  # as priced in its offer
 
 
+class Prospects(NamedTuple):
+    hosts: list[Offer]
+    sources: Sequence[str]  # of a host's image
+    nodes: list[Offer]
+
+
 class Liaison:
     def __init__(self, context: Context, files: Callable[[], dict[str, str]], local: str) -> None:
         """`files` are for the host's home, and `local` is the local provisioner's folder."""
@@ -42,7 +49,7 @@ class Liaison:
         self._renting = Renting(context, partial(conclude, context))
         self._tracking = Tracking(context, self._witness)
         self._archive = mirror.Archive(context.bucket)
-        self._market: tuple[list[Offer], Sequence[str], list[Offer]] | None = None
+        self._prospects: Prospects | None = None
         self._admitted: set[str] = set()
         self._snapshot: Snapshot | None = None
         self._caught_up = False
@@ -79,11 +86,11 @@ class Liaison:
                 ledger.change(host, state=NodeState.TERMINATING, cause=Cause.RELEASED)
             elif not host:
                 ledger.change(experiment, owner="here")
-        elif self._market is None:
+        elif self._prospects is None:
             if context.due("offers", RETRY_SECONDS):
                 context.calls.start("offers", partial(self._shop, experiment, spec), self._shopped)
         elif host is None:
-            self._rent(history, spec, *self._market)
+            self._rent(history, spec, self._prospects)
         elif report and report.failure:
             conclude(
                 context, State.FAILED, "The supervisor could not be installed", report.failure.tail
@@ -102,38 +109,30 @@ class Liaison:
             admit = partial(context.provisioner.admit, host.machine, self._renting.regions)
             context.calls.start("admit", admit, partial(self._was_admitted, host.id))
 
-    def _shop(
-        self, experiment: Experiment, spec: Spec
-    ) -> tuple[list[Offer], Sequence[str], list[Offer]]:
+    def _shop(self, experiment: Experiment, spec: Spec) -> Prospects:
         provisioner = self._context.provisioner
         self._context.check_rights(experiment)
         nodes = offer_policy.allowed(provisioner.offers(spec.resources.need), spec)
         # A bucket may span a continent, or lie where this account rents nothing.
         regions, near = [offer.region for offer in nodes], experiment.bucket.region
         region = near if near in regions or not regions else regions[0]
-        return (*provisioner.supervisor_offers(region), nodes)
+        return Prospects(*provisioner.supervisor_offers(region), nodes)
 
-    def _shopped(self, result: tuple[list[Offer], Sequence[str], list[Offer]] | Exception) -> None:
+    def _shopped(self, result: Prospects | Exception) -> None:
         self._context.note("offers", result)
         if isinstance(result, NotOffered):
             conclude(self._context, State.FAILED, str(result))
         elif not isinstance(result, Exception):
-            self._market = result
-            self._renting.regions = sorted({offer.region for offer in result[2]})
+            self._prospects = result
+            self._renting.regions = sorted({offer.region for offer in result.nodes})
 
     def _was_admitted(self, host: str, result: Exception | None) -> None:
         self._context.note("admit", result)
         if result is None:
             self._admitted.add(host)
 
-    def _rent(
-        self,
-        history: History,
-        spec: Spec,
-        offers: list[Offer],
-        sources: Sequence[str],
-        nodes: list[Offer],
-    ) -> None:
+    def _rent(self, history: History, spec: Spec, prospects: Prospects) -> None:
+        offers, sources, nodes = prospects
         context, experiment, now = self._context, history.experiment, self._context.now()
         refusals = context.ledger.refusals(experiment.id)
         if reason := hosting.hopeless(history, offers, refusals):
