@@ -1,5 +1,6 @@
 """The plain records that cross a provisioner's boundary. Times are seconds since the epoch."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal
@@ -79,6 +80,21 @@ class Tags:
     experiment: str  # likewise
     node: str  # `<experiment>-<number>`, never used twice
     expires_at: int
+
+    def labels(self, prefix: str) -> dict[str, str]:
+        return {
+            f"{prefix}ledger": self.ledger,
+            f"{prefix}experiment": self.experiment,
+            f"{prefix}node": self.node,
+            f"{prefix}expires-at": str(self.expires_at),
+        }
+
+    @classmethod
+    def from_labels(cls, prefix: str, labels: Mapping[str, str]) -> "Tags":
+        """Someone may have edited them in the console, and what bills must still be listed."""
+        names = ("ledger", "experiment", "node", "expires-at")
+        ledger, experiment, node, expiry = (labels.get(prefix + name, "") for name in names)
+        return cls(ledger, experiment, node, int(expiry) if expiry.isdecimal() else 0)
 
 
 @dataclass(frozen=True)

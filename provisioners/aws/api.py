@@ -20,6 +20,7 @@ from provisioners.errors import CloudError, NoLogin
 
 if TYPE_CHECKING:
     from types_boto3_ec2 import EC2Client
+    from types_boto3_ec2.type_defs import FilterTypeDef
     from types_boto3_iam import IAMClient
     from types_boto3_pricing import PricingClient
     from types_boto3_s3 import S3Client
@@ -176,6 +177,10 @@ class _Login:
             )
             self._clients[key] = self._session.create_client(service, region, config=config)
         return self._clients[key]
+
+
+def filters(wanted: dict[str, str]) -> "list[FilterTypeDef]":
+    return [{"Name": name, "Values": [value]} for name, value in wanted.items()]
 
 
 def new_session(profile: str | None) -> botocore.session.Session:

@@ -5,14 +5,14 @@ from contextlib import suppress
 from datetime import datetime
 from typing import TYPE_CHECKING
 
-from provisioners.aws import images, regions
-from provisioners.aws.api import Api
+from provisioners.aws import images, instances, regions
+from provisioners.aws.api import Api, filters
 from provisioners.aws.errors import Unsettled, tolerating
 from provisioners.errors import CloudError, TryAgain
 from provisioners.types import BakedImage, Machine
 
 if TYPE_CHECKING:
-    from types_boto3_ec2.type_defs import FilterTypeDef, ImageTypeDef, TagTypeDef
+    from types_boto3_ec2.type_defs import ImageTypeDef
 
 NAME, KEY = "etrain:image", "etrain:image-key"
 
@@ -56,7 +56,7 @@ def _delete(api: Api, region: str, image: str) -> None:
                 ec2.deregister_image(ImageId=image, DeleteAssociatedSnapshots=True)
         # That call succeeds even if it keeps a snapshot, and an unfinished image names none.
         pages = ec2.get_paginator("describe_snapshots").paginate(
-            OwnerIds=["self"], Filters=_filters({"tag-key": KEY, "description": f"*{image}*"})
+            OwnerIds=["self"], Filters=filters({"tag-key": KEY, "description": f"*{image}*"})
         )
         for snapshot in [one for page in pages for one in page["Snapshots"]]:
             with tolerating("InvalidSnapshot.NotFound"):
@@ -64,17 +64,13 @@ def _delete(api: Api, region: str, image: str) -> None:
 
 
 def _create(api: Api, machine: Machine, title: str, name: str, key: str) -> str:
-    values = {"Name": f"etrain-{name}"[:256], NAME: name, KEY: key}
-    tags: list[TagTypeDef] = [{"Key": k, "Value": v} for k, v in values.items()]
+    tags = {"Name": f"etrain-{name}"[:256], NAME: name, KEY: key}
     with tolerating("InvalidAMIName.Duplicate"):
         return api.ec2(machine.region).create_image(
             InstanceId=machine.id,
             Name=title,
             NoReboot=True,  # the caller has synced the disk
-            TagSpecifications=[
-                {"ResourceType": "image", "Tags": tags},
-                {"ResourceType": "snapshot", "Tags": tags},
-            ],
+            TagSpecifications=instances.tagging(tags, "image", "snapshot"),
         )["ImageId"]
     if image := _titled(api, machine.region, title):
         return image
@@ -87,7 +83,7 @@ def _finished(api: Api, region: str, image: str) -> "ImageTypeDef":
         with suppress(TryAgain):
             match _own(api, region, {"image-id": image}):
                 case [] if unlisted > 300:
-                    raise CloudError(f"The image {image} was deleted before it was finished.")
+                    raise CloudError(f"{image} was deleted before it was finished. Build it again.")
                 case []:
                     unlisted += pause
                 case [found] if found["State"] == "available":
@@ -106,12 +102,8 @@ def _titled(api: Api, region: str, title: str) -> str | None:
 def _own(api: Api, region: str, wanted: dict[str, str]) -> "list[ImageTypeDef]":
     with api.calling(region):
         paginator = api.ec2(region).get_paginator("describe_images")
-        pages = paginator.paginate(Owners=["self"], Filters=_filters(wanted))
+        pages = paginator.paginate(Owners=["self"], Filters=filters(wanted))
         return [image for page in pages for image in page["Images"]]
-
-
-def _filters(wanted: dict[str, str]) -> "list[FilterTypeDef]":
-    return [{"Name": name, "Values": [value]} for name, value in wanted.items()]
 
 
 def _baked(image: "ImageTypeDef", region: str) -> BakedImage:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from provisioners.aws.api import Api
+from provisioners.aws.api import Api, filters
 from provisioners.aws.errors import tolerating
 from provisioners.errors import CloudError, NoLogin, NoPermission, NotOffered, Scope
 
@@ -54,17 +54,9 @@ def _find(api: Api, region: str, source: str) -> str | None:
     if source.startswith("ami-"):
         return source if describe(api.ec2(region), source) else None
     if source.startswith("name:"):
-        pages = (
-            api.ec2(region)
-            .get_paginator("describe_images")
-            .paginate(
-                Owners=_OWNERS,
-                Filters=[
-                    {"Name": "name", "Values": [source.removeprefix("name:")]},
-                    {"Name": "state", "Values": ["available"]},
-                ],
-            )
-        )
+        named = filters({"name": source.removeprefix("name:"), "state": "available"})
+        paginator = api.ec2(region).get_paginator("describe_images")
+        pages = paginator.paginate(Owners=_OWNERS, Filters=named)
         dated = [(one["CreationDate"], one["ImageId"]) for page in pages for one in page["Images"]]
         return max(dated)[1] if dated else None
     raise CloudError(

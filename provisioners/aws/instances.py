@@ -8,15 +8,17 @@ from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
+from provisioners.aws.api import filters
 from provisioners.aws.errors import absent_as, tolerating
 from provisioners.types import Machine, MachineState, Tags
 
 if TYPE_CHECKING:
     from types_boto3_ec2 import EC2Client
-    from types_boto3_ec2.type_defs import FilterTypeDef, InstanceTypeDef, TagTypeDef
+    from types_boto3_ec2.literals import ResourceTypeType
+    from types_boto3_ec2.type_defs import InstanceTypeDef, TagSpecificationTypeDef, TagTypeDef
 
-LEDGER, EXPERIMENT = "etrain:ledger", "etrain:experiment"
-NODE, EXPIRES_AT = "etrain:node", "etrain:expires-at"
+_PREFIX = "etrain:"
+LEDGER, EXPERIMENT, NODE = f"{_PREFIX}ledger", f"{_PREFIX}experiment", f"{_PREFIX}node"
 NOT_FOUND = "InvalidInstanceID.NotFound"
 
 _STATES = {
@@ -28,33 +30,23 @@ _KEY_BLOCK = re.compile(r"BEGIN SSH HOST KEY KEYS-----(.*?)-----END SSH HOST KEY
 _KEY = re.compile(r"(ssh-ed25519|ssh-rsa|ecdsa-sha2-nistp\d+) (AAAA[A-Za-z0-9+/]+=*)")
 
 
-def write_tags(tags: Tags) -> "list[TagTypeDef]":
-    values = {
-        "Name": f"etrain-{tags.node}",
-        LEDGER: tags.ledger,
-        EXPERIMENT: tags.experiment,
-        NODE: tags.node,
-        EXPIRES_AT: str(tags.expires_at),
-    }
-    return [{"Key": key, "Value": value} for key, value in values.items()]
+def tagging(values: dict[str, str], *kinds: "ResourceTypeType") -> "list[TagSpecificationTypeDef]":
+    tags: list[TagTypeDef] = [{"Key": key, "Value": value} for key, value in values.items()]
+    return [{"ResourceType": kind, "Tags": tags} for kind in kinds]
+
+
+def write_tags(tags: Tags) -> "list[TagSpecificationTypeDef]":
+    return tagging({"Name": f"etrain-{tags.node}"} | tags.labels(_PREFIX), "instance", "volume")
 
 
 def read_tags(tags: "Sequence[TagTypeDef]") -> Tags:
-    """Tags can be edited in the console, and what bills must still be listed after that."""
-    values = {tag["Key"]: tag["Value"] for tag in tags}
-    expiry = values.get(EXPIRES_AT, "")
-    return Tags(
-        ledger=values.get(LEDGER, ""),
-        experiment=values.get(EXPERIMENT, ""),
-        node=values.get(NODE, ""),
-        expires_at=int(expiry) if expiry.isdecimal() else 0,
-    )
+    return Tags.from_labels(_PREFIX, {tag["Key"]: tag["Value"] for tag in tags})
 
 
 def tagged(ec2: "EC2Client", wanted: dict[str, str]) -> "list[InstanceTypeDef]":
-    filters: list[FilterTypeDef] = [{"Name": f"tag:{k}", "Values": [v]} for k, v in wanted.items()]
     pages = ec2.get_paginator("describe_instances").paginate(
-        Filters=filters, PaginationConfig={"PageSize": 1000}
+        Filters=filters({f"tag:{key}": value for key, value in wanted.items()}),
+        PaginationConfig={"PageSize": 1000},
     )
     return [one for page in pages for group in page["Reservations"] for one in group["Instances"]]
 
@@ -79,17 +71,13 @@ def machine(instance: "InstanceTypeDef", region: str) -> Machine:
 
 def naming(ec2: "EC2Client", instance: str) -> AbstractContextManager[None]:
     """Around a call that names the instance: it fails with NOT_FOUND if EC2 knows of none."""
-    filters: list[FilterTypeDef] = [{"Name": "instance-id", "Values": [instance]}]
-    return absent_as(NOT_FOUND, lambda: ec2.describe_instances(Filters=filters)["Reservations"])
+    by_id = filters({"instance-id": instance})
+    return absent_as(NOT_FOUND, lambda: ec2.describe_instances(Filters=by_id)["Reservations"])
 
 
 def delete_volume(ec2: "EC2Client", volume: str) -> None:
-    filters: list[FilterTypeDef] = [{"Name": "volume-id", "Values": [volume]}]
-    gone = "InvalidVolume.NotFound"
-    with (
-        tolerating(gone),
-        absent_as(gone, lambda: ec2.describe_volumes(Filters=filters)["Volumes"]),
-    ):
+    by_id, gone = filters({"volume-id": volume}), "InvalidVolume.NotFound"
+    with tolerating(gone), absent_as(gone, lambda: ec2.describe_volumes(Filters=by_id)["Volumes"]):
         ec2.delete_volume(VolumeId=volume)
 
 

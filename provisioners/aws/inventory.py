@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from provisioners.aws import instances, prices, regions, shapes
-from provisioners.aws.api import Api
+from provisioners.aws.api import Api, filters
 from provisioners.cache import Cache
 from provisioners.errors import CloudError
 from provisioners.types import Resource
@@ -23,7 +23,7 @@ def _in_region(api: Api, cache: Cache, region: str) -> list[Resource]:
         ec2 = api.ec2(region)
         machines = instances.tagged(ec2, {instances.LEDGER: "*"})
         pages = ec2.get_paginator("describe_volumes").paginate(
-            Filters=[{"Name": "tag-key", "Values": [instances.LEDGER]}]
+            Filters=filters({"tag-key": instances.LEDGER})
         )
         volumes = [volume for page in pages for volume in page["Volumes"]]
     found = []

@@ -87,7 +87,6 @@ def launch(api: Api, settings: Settings, request: Launch) -> Machine:
 def _parameters(
     request: Launch, image: "ImageTypeDef", subnet: str, group: str, key: str, profile: str
 ) -> "RunInstancesRequestTypeDef":
-    tags = instances.write_tags(request.tags)
     own_part = (files("provisioners.aws") / "boot.sh").read_text()
     own_part = own_part.replace("@PUBLIC_KEY@", shlex.quote(request.public_key.strip()))
     parameters: RunInstancesRequestTypeDef = {
@@ -117,10 +116,7 @@ def _parameters(
         # This is what lets a node end itself without any credentials.
         "InstanceInitiatedShutdownBehavior": "terminate",
         "UserData": boot_script(LOGIN, request.tags.expires_at, own_part),
-        "TagSpecifications": [
-            {"ResourceType": "instance", "Tags": tags},
-            {"ResourceType": "volume", "Tags": tags},
-        ],
+        "TagSpecifications": instances.write_tags(request.tags),
     }
     if request.offer.market is Market.SPOT:
         spot: SpotMarketOptionsTypeDef = {

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING
 
 from botocore.exceptions import ClientError
 
+from provisioners.aws.api import filters
 from provisioners.aws.errors import Unsettled, code_of, tolerating
 from provisioners.errors import NotOffered, Scope
 
 if TYPE_CHECKING:
     from types_boto3_ec2 import EC2Client
-    from types_boto3_ec2.type_defs import FilterTypeDef, IpPermissionTypeDef, IpRangeTypeDef
+    from types_boto3_ec2.type_defs import IpPermissionTypeDef, IpRangeTypeDef
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,8 @@ class Group:
 
 def subnets(ec2: "EC2Client", chosen: str | None) -> dict[str, Subnet]:
     """By zone: the user's subnet if it is in this region, or else the default VPC's."""
-    name, value = ("subnet-id", chosen) if chosen else ("default-for-az", "true")
-    found = ec2.describe_subnets(Filters=[{"Name": name, "Values": [value]}])["Subnets"]
+    wanted = {"subnet-id": chosen} if chosen else {"default-for-az": "true"}
+    found = ec2.describe_subnets(Filters=filters(wanted))["Subnets"]
     return {entry["AvailabilityZone"]: Subnet(entry["SubnetId"], entry["VpcId"]) for entry in found}
 
 
@@ -60,7 +61,7 @@ def default_vpc_command(region: str) -> str:
 
 
 def reaches_the_internet(ec2: "EC2Client", subnet: Subnet) -> bool:
-    tables = ec2.describe_route_tables(Filters=[{"Name": "vpc-id", "Values": [subnet.vpc]}])
+    tables = ec2.describe_route_tables(Filters=filters({"vpc-id": subnet.vpc}))
     links = [(link, table) for table in tables["RouteTables"] for link in table["Associations"]]
     own = [table for link, table in links if link.get("SubnetId") == subnet.id]
     main = [table for link, table in links if link.get("Main")]
@@ -79,11 +80,8 @@ def group_name(ssh_cidr: str) -> str:
 
 def security_group(ec2: "EC2Client", vpc: str, ssh_cidr: str) -> Group:
     name = group_name(ssh_cidr)
-    filters: list[FilterTypeDef] = [
-        {"Name": "vpc-id", "Values": [vpc]},
-        {"Name": "group-name", "Values": [name]},
-    ]
-    if found := ec2.describe_security_groups(Filters=filters)["SecurityGroups"]:
+    named = filters({"vpc-id": vpc, "group-name": name})
+    if found := ec2.describe_security_groups(Filters=named)["SecurityGroups"]:
         group, held = found[0]["GroupId"], found[0].get("IpPermissions", [])
     else:
         group, held = _create_group(ec2, vpc, name), []
@@ -111,7 +109,7 @@ def key_pair(ec2: "EC2Client", public_key: str) -> str:
     """Named for the key itself, so that one name never stands for two keys."""
     key = " ".join(public_key.split()[:2]).encode()
     name = f"etrain-{hashlib.sha256(key).hexdigest()[:16]}"
-    if not ec2.describe_key_pairs(Filters=[{"Name": "key-name", "Values": [name]}])["KeyPairs"]:
+    if not ec2.describe_key_pairs(Filters=filters({"key-name": name}))["KeyPairs"]:
         with tolerating("InvalidKeyPair.Duplicate"):
             ec2.import_key_pair(KeyName=name, PublicKeyMaterial=key)
     return name

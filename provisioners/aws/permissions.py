@@ -37,7 +37,6 @@ def rehearse_launch(api: Api, offer: Offer, image: str, chosen_subnet: str | Non
     with api.calling(offer.region), tolerating("DryRunOperation"):  # which is its yes
         ec2 = api.ec2(offer.region)
         subnet = network.subnet_in(ec2, offer.zone, chosen_subnet)
-        tags = instances.write_tags(Tags("doctor", "doctor", "doctor-0", 0))
         ec2.run_instances(
             DryRun=True,
             MinCount=1,
@@ -45,10 +44,7 @@ def rehearse_launch(api: Api, offer: Offer, image: str, chosen_subnet: str | Non
             ImageId=image,
             InstanceType=cast(Any, offer.instance_type),
             NetworkInterfaces=[{"DeviceIndex": 0, "SubnetId": subnet.id}],
-            TagSpecifications=[
-                {"ResourceType": "instance", "Tags": tags},
-                {"ResourceType": "volume", "Tags": tags},
-            ],
+            TagSpecifications=instances.write_tags(Tags("doctor", "doctor", "doctor-0", 0)),
         )
 
 
