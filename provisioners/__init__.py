@@ -70,7 +70,7 @@ class Provisioner(Protocol):
         """`<algorithm> <base64>` lines from the cloud's own channel; empty until it has booted."""
 
     def boot_log(self, machine: Machine) -> str:
-        """The console's text so far."""
+        """The console's text so far. Of a machine that has ended, what is still known of it."""
 
     def checks(self, need: Need, sources: Sequence[str]) -> list[Check]:
         """Whether a launch could work, found without changing anything."""

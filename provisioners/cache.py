@@ -1,14 +1,13 @@
 """Answers from a cloud, kept on disk for a while and shared among processes."""
 
 import hashlib
-import json
-import os
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar, cast
+
+from provisioners import records
 
 T = TypeVar("T")
 
@@ -24,15 +23,10 @@ class Cache:
         The value must survive JSON unchanged: lists, not tuples. A failure is never kept.
         """
         path = self._folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            entry = json.loads(path.read_text())
+        with suppress(KeyError, TypeError):
+            entry = records.read(path)
             if 0 <= self._clock() - entry["at"] < max_age:
                 return cast(T, entry["value"])
         value = fetch()
-        with suppress(OSError):  # a full disk costs only the next call's time
-            self._folder.mkdir(parents=True, exist_ok=True)
-            descriptor, draft = tempfile.mkstemp(dir=self._folder)
-            with os.fdopen(descriptor, "w") as file:
-                json.dump({"key": key, "at": self._clock(), "value": value}, file)
-            Path(draft).replace(path)
+        records.write(path, {"key": key, "at": self._clock(), "value": value})
         return value

@@ -6,7 +6,7 @@ import time
 from provisioners.errors import CloudError
 from provisioners.gcp import images, labels
 from provisioners.gcp.compute import PROMPTLY, Compute, calling
-from provisioners.gcp.faults import Fault
+from provisioners.gcp.faults import Fault, tolerating
 from provisioners.gcp.rest import Json, Rest
 from provisioners.gcp.sdk import types
 from provisioners.types import BakedImage, Machine
@@ -63,17 +63,14 @@ def _wait_until_ready(rest: Rest, path: str) -> Json:
     deadline = time.monotonic() + BAKING_SECONDS
     while (image := rest.get("compute", path))["status"] != "READY":
         if image["status"] != "PENDING" or time.monotonic() > deadline:
-            raise CloudError(f"GCP did not finish the image: it is {image['status']}.")
+            raise CloudError(f"GCP left the image unfinished ({image['status']}). Build it again.")
         rest.sleep(5)
     return image
 
 
 def delete(compute: Compute, path: str) -> None:
     _, project, _, _, name = path.split("/")
-    try:
+    with tolerating(404):
         with calling():
             operation = compute.images.delete_unary(project=project, image=name, **PROMPTLY)
         compute.finish(operation, project, None)
-    except Fault as fault:
-        if fault.status != 404:
-            raise

@@ -6,7 +6,7 @@ import logging
 import re
 
 from provisioners.errors import CloudError
-from provisioners.gcp.faults import Fault
+from provisioners.gcp.faults import Fault, tolerating
 from provisioners.gcp.identity import NODE, SUPERVISOR, Identity
 from provisioners.gcp.rest import Json, Rest
 from provisioners.types import Bucket
@@ -119,16 +119,13 @@ def _create(rest: Rest, region: str) -> Json:
         },
     }
     no_soft_delete = {"softDeletePolicy": {"retentionDurationSeconds": "0"}}
-    try:
+    with tolerating(409):
         try:
             return rest.send("storage", "POST", "b", bucket | no_soft_delete, project=project)
         except Fault as fault:
             if "softDeletePolicySeconds" not in fault.message:  # an organisation policy
                 raise
             return rest.send("storage", "POST", "b", bucket, project=project)
-    except Fault as fault:
-        if fault.status != 409:
-            raise
     for pause in (0, 1, 4):  # another launch may be creating it just now
         rest.sleep(pause)
         if found := find_own(rest, region):

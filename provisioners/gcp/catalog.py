@@ -5,10 +5,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from provisioners import matching
+from provisioners import matching, records
 from provisioners.cache import Cache
 from provisioners.errors import CloudError, NoLogin
-from provisioners.gcp import billing, gcloud, records, subnets
+from provisioners.gcp import billing, gcloud, subnets
 from provisioners.gcp.faults import Fault
 from provisioners.gcp.rest import Rest
 from provisioners.gcp.shapes import Shape, shapes

@@ -86,12 +86,7 @@ def calling() -> Iterator[None]:
     try:
         yield
     except GoogleAPICallError as error:
-        reply = error.response
-        try:
-            payload = reply.json()
-        except ValueError:
-            payload = None
-        raise faults.from_reply(reply.status_code, payload, reply.text) from error
+        raise faults.from_reply(error.response) from error
     except (requests.RequestException, ParseError) as error:
         raise Fault(0, f"no reply from Compute Engine ({type(error).__name__})") from error
 

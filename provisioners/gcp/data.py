@@ -29,7 +29,7 @@ def look(rest: Rest, url: str) -> Bucket:
             raise CloudError(f"There is nothing at {url}. Check the path.")
     except Fault as fault:
         if fault.status == 404:
-            raise CloudError(f"The bucket gs://{name} does not exist.") from fault
+            raise CloudError(f"The bucket gs://{name} does not exist. Check its name.") from fault
         if fault.denied:
             raise NoPermission(
                 f"Your GCP login may not list {url}. Ask its owner for {VIEWER}."

@@ -80,8 +80,7 @@ class Doctor:
         try:
             subnet = subnets.find(self._rest, self._settings.subnet, region)
         except NotOffered as error:
-            named = "gcloud compute networks subnets list-usable --project={project}"
-            cure = named if self._settings.subnet else subnets.CREATE_DEFAULT
+            cure = subnets.LIST if self._settings.subnet else subnets.CREATE_DEFAULT
             project = self._rest.login.project
             return Check("network", "failed", str(error), cure.format(project=project))
         return Check("network", "ok", f"{subnet.path}, SSH from {self._settings.ssh_cidr}")

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from provisioners.gcp import records
+from provisioners import records
 from provisioners.gcp.compute import PROMPTLY, Compute, calling
 from provisioners.gcp.faults import Fault
 from provisioners.gcp.gcloud import region_of

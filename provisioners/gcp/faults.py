@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 from provisioners.errors import CloudError, NoLogin, NoPermission, TryAgain
-from provisioners.gcp.login import LOG_IN
+from provisioners.gcp.login import LOG_IN, Login
+
+if TYPE_CHECKING:
+    from requests import Response
 
 SERVICES = ("compute", "iam", "cloudresourcemanager", "storage", "cloudbilling")
 GCLOUDS_PROJECT = "764086051850"  # stands in for a login that has no quota project
@@ -102,10 +105,12 @@ class Fault(Exception):
         return CloudError(f"GCP refused: {said}")
 
 
-def from_reply(status: int, payload: Any, text: str) -> Fault:
-    error = payload.get("error") if isinstance(payload, dict) else None
+def from_reply(reply: "Response") -> Fault:
+    status, error = reply.status_code, None
+    with suppress(ValueError, KeyError, TypeError):
+        error = reply.json()["error"]
     if not isinstance(error, dict):  # a proxy's or a load balancer's page
-        return Fault(status, f"HTTP {status} {' '.join(text.split())[:200]}")
+        return Fault(status, f"HTTP {status} {' '.join(reply.text.split())[:200]}")
     entries = [*error.get("errors", ()), *error.get("details", ())]
     details: dict[str, str] = {}
     for entry in entries:
@@ -128,11 +133,20 @@ def grant_command(project: str, role: str) -> str:
 
 
 @contextmanager
-def translated(project: str) -> Iterator[None]:
+def tolerating(status: int) -> Iterator[None]:
     try:
         yield
     except Fault as fault:
-        raise fault.error(project) from fault
+        if fault.status != status:
+            raise
+
+
+@contextmanager
+def translated(login: Login) -> Iterator[None]:
+    try:
+        yield
+    except Fault as fault:
+        raise fault.error(login.project) from fault
 
 
 def _folded(code: str) -> str:

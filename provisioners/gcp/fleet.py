@@ -10,7 +10,7 @@ from provisioners.gcp import instances, labels, refusals
 from provisioners.gcp.catalog import Catalog
 from provisioners.gcp.compute import PROMPTLY, Compute, calling
 from provisioners.gcp.endings import Endings
-from provisioners.gcp.faults import Fault
+from provisioners.gcp.faults import Fault, tolerating
 from provisioners.gcp.gcloud import region_of
 from provisioners.gcp.identity import SETTLING_PAUSES, SUPERVISOR, Identity, email
 from provisioners.gcp.instances import last_part
@@ -18,9 +18,11 @@ from provisioners.gcp.network import Network
 from provisioners.gcp.rest import Rest
 from provisioners.gcp.sdk import types
 from provisioners.gcp.shapes import DISK_PRICES, Shape, disk_price
-from provisioners.types import Launch, Machine, MachineState, Market, Resource, Settings
+from provisioners.types import Launch, Machine, MachineState, Market, Resource, Settings, Tags
 
 BUSY_PAUSES = (2, 8)
+KEPT_CONSOLE = 8000  # characters from its end; a whole one can be a megabyte
+CUT_SHORT = "(The console as it was last read: GCP has none for a machine that has ended.)"
 
 
 class Fleet:
@@ -31,6 +33,7 @@ class Fleet:
         self._project = self.compute.project
         self.network = Network(self.compute, rest, settings)
         self._endings = Endings(self.compute, home)
+        self._consoles: dict[str, str] = {}
 
     def launch(self, request: Launch, shape: Shape) -> Machine:
         account = self._identity.ensure()
@@ -112,14 +115,10 @@ class Fleet:
         return OutcomeUnknown(f"{name} was requested, but its fate is not known. {cause}")
 
     def _get(self, zone: str, name: str) -> Machine | None:
-        try:
-            with calling():
-                found = self.compute.instances.get(**self._named(zone, name), **PROMPTLY)
-        except Fault as fault:
-            if fault.status == 404:
-                return None
-            raise
-        return instances.machine_of(found)
+        with tolerating(404), calling():
+            found = self.compute.instances.get(**self._named(zone, name), **PROMPTLY)
+            return instances.machine_of(found)
+        return None
 
     def machines(self, region: str, ledger: str, experiment: str) -> list[Machine]:
         ours = f'(labels.{labels.LEDGER} = "{ledger}") AND '
@@ -159,15 +158,12 @@ class Fleet:
                 raise
 
     def delete_disk(self, zone: str, name: str) -> None:
-        try:
+        with tolerating(404):
             with calling():
                 operation = self.compute.disks.delete_unary(
                     project=self._project, zone=zone, disk=name, **PROMPTLY
                 )
             self.compute.finish(operation, self._project, zone)
-        except Fault as fault:
-            if fault.status != 404:
-                raise
 
     def console(self, machine: Machine) -> str:
         try:
@@ -179,7 +175,13 @@ class Fleet:
             if fault.status == 404 or fault.has("resourceNotReady"):  # only a running one has any
                 return ""
             raise
+        if output.contents:
+            self._consoles[machine.id] = f"{output.contents[-KEPT_CONSOLE:]}\n{CUT_SHORT}"
         return output.contents
+
+    def boot_log(self, machine: Machine) -> str:
+        """The wait for its host keys reads the console, so one that died in its boot has a log."""
+        return self.console(machine) or self._consoles.get(machine.id, "")
 
     def inventory(self, catalog: Catalog) -> list[Resource]:
         tagged = f"labels.{labels.LEDGER}:*"
@@ -219,5 +221,5 @@ def _machine(instance: types.Instance, catalog: Catalog) -> Resource:
 def _disk(disk: types.Disk) -> Resource:
     zone, kind = last_part(disk.zone), last_part(disk.type_)
     hourly = disk_price(kind, disk.size_gb) if kind in DISK_PRICES else None
-    tags, detail = labels.tags_of(disk.labels), f"{disk.size_gb} GB {kind}"
+    tags, detail = Tags.from_labels(labels.PREFIX, disk.labels), f"{disk.size_gb} GB {kind}"
     return Resource("disk", disk.name, tags, region_of(zone), zone, detail, hourly)

@@ -5,9 +5,10 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from provisioners import records
 from provisioners.errors import TryAgain
-from provisioners.gcp import records, roles
-from provisioners.gcp.faults import Fault
+from provisioners.gcp import roles
+from provisioners.gcp.faults import Fault, tolerating
 from provisioners.gcp.rest import Json, Rest
 
 NODE = "etrain-node"
@@ -142,11 +143,8 @@ class Identity:
         return {"role": name} | ({"condition": condition} if role.condition else {})
 
     def _create(self, path: str, body: Json) -> None:
-        try:
+        with tolerating(409):
             self._rest.send("iam", "POST", path, body)
-        except Fault as fault:
-            if fault.status != 409:
-                raise
 
 
 def _is_among(terms: Json, bindings: Sequence[Json]) -> bool:

@@ -3,14 +3,13 @@
 import time
 from datetime import UTC, datetime
 
-from provisioners.gcp import guest
+from provisioners.gcp import guest, labels
 from provisioners.gcp.gcloud import region_of
-from provisioners.gcp.labels import labels_of, name_of, tags_of
 from provisioners.gcp.login import SCOPE
 from provisioners.gcp.network import Attachment
 from provisioners.gcp.sdk import types
 from provisioners.gcp.shapes import Shape, shapes
-from provisioners.types import Launch, Machine, MachineState, Market
+from provisioners.types import Launch, Machine, MachineState, Market, Tags
 
 NOTICE_SECONDS = 120  # without it the system is already shutting down when the notice comes
 # GCP takes a time limit from 30 seconds to 120 days. The watchdog keeps a shorter one.
@@ -44,7 +43,7 @@ def build(
         source_image=request.image,
         disk_size_gb=request.disk_gb,
         disk_type=f"zones/{zone}/diskTypes/{shape.disk_type}",
-        labels=labels_of(request.tags),
+        labels=request.tags.labels(labels.PREFIX),
     )
     interface = types.NetworkInterface(
         network=attachment.subnet.network,
@@ -54,9 +53,9 @@ def build(
     if shape.needs_gvnic:
         interface.nic_type = "GVNIC"
     instance = types.Instance(
-        name=name_of(request),
+        name=labels.name_of(request),
         machine_type=f"zones/{zone}/machineTypes/{shape.machine_type}",
-        labels=labels_of(request.tags),
+        labels=request.tags.labels(labels.PREFIX),
         tags=types.Tags(items=attachment.tags),
         disks=[types.AttachedDisk(boot=True, auto_delete=True, initialize_params=disk)],
         network_interfaces=[interface],
@@ -101,7 +100,7 @@ def machine_of(instance: types.Instance) -> Machine:
     stopped = ending and instance.last_stop_timestamp
     return Machine(
         id=instance.name,
-        tags=tags_of(instance.labels),
+        tags=Tags.from_labels(labels.PREFIX, instance.labels),
         region=region_of(zone),
         zone=zone,
         state=state,

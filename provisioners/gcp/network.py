@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from provisioners.errors import CloudError, NotOffered, TryAgain
 from provisioners.gcp import subnets
 from provisioners.gcp.compute import PROMPTLY, Compute, calling
-from provisioners.gcp.faults import Fault
+from provisioners.gcp.faults import Fault, tolerating
 from provisioners.gcp.labels import digest
 from provisioners.gcp.rest import Rest
 from provisioners.gcp.sdk import types
@@ -110,15 +110,12 @@ class Network:
     def _ensure_rule(self, project: str, rule: types.Firewall) -> None:
         if self._rest.find("compute", f"projects/{project}/global/firewalls/{rule.name}"):
             return
-        try:
+        with tolerating(409):
             with calling():
                 operation = self._compute.firewalls.insert_unary(
                     project=project, firewall_resource=rule, **PROMPTLY
                 )
             self._compute.finish(operation, project, None)
-        except Fault as fault:
-            if fault.status != 409:
-                raise
 
 
 def _experiment_tag(tags: Tags) -> str:

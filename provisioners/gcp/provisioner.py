@@ -13,7 +13,7 @@ from provisioners.errors import CloudError, NoLogin, NoPermission, NotOffered, S
 from provisioners.gcp import buckets, data, guest, identity, images, roles, subnets
 from provisioners.gcp.catalog import Catalog
 from provisioners.gcp.doctor import Doctor
-from provisioners.gcp.faults import Fault, translated
+from provisioners.gcp.faults import translated
 from provisioners.gcp.labels import NAME_PREFIX
 from provisioners.gcp.login import Login
 from provisioners.gcp.rest import Rest, Sleep
@@ -60,10 +60,8 @@ class Gcp:
         return self._login.project
 
     def offers(self, need: Need) -> list[Offer]:
-        try:
+        with translated(self._login):
             return self._catalog.offers(need)
-        except Fault as fault:  # not `translated`, which would ask for a project too soon
-            raise fault.error(self._login.project) from fault
 
     def prices(self, offer: Offer, since: float) -> list[Price]:
         return self._catalog.prices(offer, since)
@@ -84,15 +82,15 @@ class Gcp:
         ]
 
     def bucket(self, region: str, storage: str | None) -> Bucket:
-        with translated(self._login.project):
+        with translated(self._login):
             return buckets.prepare(self._rest, self._identity, region, storage)
 
     def buckets(self) -> list[Bucket]:
-        with translated(self._login.project):
+        with translated(self._login):
             return buckets.all_own(self._rest)
 
     def image(self, region: str, sources: Sequence[str]) -> str:
-        with self._forgiving(), translated(self._login.project):
+        with self._forgiving(), translated(self._login):
             return images.resolve(self._rest, sources)
 
     def launch(self, request: Launch) -> Machine:
@@ -101,7 +99,7 @@ class Gcp:
         wanted = f"{offer.market} {offer.instance_type} in {offer.region}"
         if shape is None or offer.market not in shape.list_prices:
             raise NotOffered(f"GCP does not offer {wanted}.", Scope.MARKET)
-        with self._forgiving(request.role == "node"), translated(self._login.project):
+        with self._forgiving(request.role == "node"), translated(self._login):
             if not offer.zone:  # an estimate, made while the login had lapsed
                 if not (zones := self._catalog.zones(shape, offer.region)):
                     raise NotOffered(f"GCP does not offer {wanted}.", Scope.MARKET)
@@ -109,36 +107,37 @@ class Gcp:
             return self._fleet.launch(request, shape)
 
     def machines(self, region: str, ledger: str, experiment: str) -> list[Machine]:
-        with translated(self._login.project):
+        with translated(self._login):
             return self._fleet.machines(region, ledger, experiment)
 
     def terminate(self, machine: Machine) -> None:
-        with translated(self._login.project):
+        with translated(self._login):
             self._fleet.delete(machine.zone, machine.id)
 
     def host_keys(self, machine: Machine) -> list[str]:
-        return guest.printed_host_keys(self.boot_log(machine))
+        with translated(self._login):
+            return guest.printed_host_keys(self._fleet.console(machine))
 
     def boot_log(self, machine: Machine) -> str:
-        with translated(self._login.project):
-            return self._fleet.console(machine)
+        with translated(self._login):
+            return self._fleet.boot_log(machine)
 
     def checks(self, need: Need, sources: Sequence[str]) -> list[Check]:
         return Doctor(self._rest, self._catalog, self._settings).checks(need, sources)
 
     def inventory(self) -> list[Resource]:
-        with translated(self._login.project):
+        with translated(self._login):
             return self._fleet.inventory(self._catalog)
 
     def remove(self, resource: Resource) -> None:
-        with translated(self._login.project):
+        with translated(self._login):
             if resource.kind == "disk":
                 self._fleet.delete_disk(resource.zone, resource.id)
             else:
                 self._fleet.delete(resource.zone, resource.id)
 
     def readable(self, url: str) -> Bucket:
-        with translated(self._login.project):
+        with translated(self._login):
             bucket = data.look(self._rest, url)
             data.share(self._rest, self._identity, url)
             return bucket
@@ -146,17 +145,17 @@ class Gcp:
     def bake(self, machine: Machine, name: str, key: str) -> BakedImage:
         from provisioners.gcp import baking
 
-        with translated(self._login.project):
+        with translated(self._login):
             return baking.bake(self._fleet.compute, self._rest, machine, name, key)
 
     def baked(self) -> list[BakedImage]:
-        with translated(self._login.project):
+        with translated(self._login):
             return images.baked(self._rest)
 
     def unbake(self, image: BakedImage) -> None:
         from provisioners.gcp import baking
 
-        with translated(self._login.project):
+        with translated(self._login):
             baking.delete(self._fleet.compute, image.id)
 
     def supervisor_offers(self, region: str) -> tuple[list[Offer], Sequence[str]]:
@@ -165,7 +164,7 @@ class Gcp:
 
     def delegate(self, launch: Launch, regions: Sequence[str]) -> None:
         project = self._login.project
-        with translated(project):
+        with translated(self._login):
             self._identity.ensure_supervisor()
             buckets.open_to_supervisor(self._rest, self._identity, launch.bucket.url)
             self._fleet.network.networks(regions, launch.tags)
@@ -178,7 +177,7 @@ class Gcp:
             )
 
     def admit(self, supervisor: Machine, regions: Sequence[str]) -> None:
-        with translated(self._login.project):
+        with translated(self._login):
             self._fleet.network.admit(supervisor, regions)
 
     @contextmanager

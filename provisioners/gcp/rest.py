@@ -2,10 +2,11 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from provisioners.gcp import faults, gcloud
-from provisioners.gcp.faults import Fault
+from provisioners.gcp.faults import Fault, tolerating
 from provisioners.gcp.login import Login
 
 if TYPE_CHECKING:
@@ -44,12 +45,9 @@ class Rest:
         return self.send(service, "GET", path, None, **query)
 
     def find(self, service: str, path: str) -> Json | None:
-        try:
+        with tolerating(404):
             return self.get(service, path)
-        except Fault as fault:
-            if fault.status == 404:
-                return None
-            raise
+        return None
 
     def items(self, service: str, path: str, key: str, **query: str | int) -> Iterator[Json]:
         while True:
@@ -67,23 +65,18 @@ class Rest:
         if reply.status_code == 401 and not self._anonymous:
             self.login.forget_token()
             reply = self._request(method, url, body, query)
-        try:
-            payload = reply.json()
-        except ValueError:
-            payload = None
         if not reply.ok:
-            raise faults.from_reply(reply.status_code, payload, reply.text)
-        if not isinstance(payload, dict):
-            raise Fault(0, f"the reply from {url} is not JSON")
-        return payload
+            raise faults.from_reply(reply)
+        with suppress(ValueError):
+            if isinstance(payload := reply.json(), dict):
+                return payload
+        raise Fault(0, f"the reply from {url} is not JSON")
 
     def _request(
         self, method: str, url: str, body: Json | None, query: dict[str, str | int]
     ) -> "requests.Response":
-        # Google compresses only for a client that has "gzip" in its name.
-        headers = {"User-Agent": "etrain (gzip)"} | (
-            {} if self._anonymous else self.login.headers()
-        )
+        headers = {} if self._anonymous else self.login.headers()
+        headers["User-Agent"] = "etrain (gzip)"  # Google compresses only for a name with "gzip"
         import requests
 
         if not hasattr(self._threads, "session"):

@@ -8,6 +8,7 @@ from provisioners.gcp.rest import Rest
 
 # A full path also reaches a Shared VPC's subnet, in its host project.
 PATH = re.compile(r"projects/[^/]+/regions/(?P<region>[^/]+)/subnetworks/[^/]+$")
+LIST = "gcloud compute networks subnets list-usable --project={project}"
 CREATE_DEFAULT = "gcloud compute networks create default --subnet-mode=auto --project={project}"
 
 
@@ -28,11 +29,19 @@ def find(rest: Rest, setting: str | None, region: str) -> Subnet:
     if found := PATH.search(setting or ""):
         path = found[0]
         if found["region"] != region:
-            raise NotOffered(f"The subnet in config.toml is not in {region}: {path}", Scope.REGION)
+            raise NotOffered(
+                f"The subnet in config.toml is not in {region}: {path}. "
+                f"Name {found['region']} in resources.regions.",
+                Scope.REGION,
+            )
     if subnet := rest.find("compute", path):
         return Subnet(path, subnet["network"][subnet["network"].index("projects/") :])
     if setting:
-        raise NotOffered(f"The subnet in config.toml does not exist: {path}", Scope.REGION)
+        raise NotOffered(
+            f"The subnet in config.toml does not exist: {path}. "
+            f"Set one that this prints: {LIST.format(project=project)}",
+            Scope.REGION,
+        )
     raise NotOffered(
         f"{project} has no default network in {region}. Set `subnet` under [gcp] in config.toml, "
         f"or run: {CREATE_DEFAULT.format(project=project)}",

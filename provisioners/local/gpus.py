@@ -42,7 +42,7 @@ def visible() -> list[Gpu]:
         return []
     installed, chosen = _installed(), []
     if installed and words[0].startswith("MIG-"):
-        raise CloudError(f"etrain shares out whole GPUs, but {VISIBLE} names a MIG slice.")
+        raise CloudError(f"{VISIBLE} names a MIG slice. Name whole GPUs there, or unset it.")
     for word in words:
         named = [g for g in installed if word == g.index or (word and g.uuid.startswith(word))]
         if len(named) != 1:  # CUDA too stops at the first that it does not know

@@ -79,13 +79,21 @@ def test_too_little_quota_and_nodes_that_die_in_their_boot_fail_soon(cloud, etra
     assert all(word in shown.lower() for word in (region, "spot", "ask for more")), shown
     assert cloud.leftovers() == []
 
-    boot, before = Node.boot, cloud.launched
-    panic = "#!/bin/sh\necho Kernel panic >/dev/console\npoweroff"
+    boot, console, before = Node.boot, Node.console, cloud.launched
+
+    def read(node):
+        if "Kernel panic" in (text := console(node)):
+            (node.home / "console-was-read").touch()
+        return text
+
+    # GCP has the console only of a machine that is running.
+    linger = "until [ -e ~etrain/console-was-read ]; do sleep 0.1; done\n" * (cloud.name == "gcp")
+    panic = f"#!/bin/sh\necho Kernel panic >/dev/console\n{linger}poweroff"
+    monkeypatch.setattr(Node, "console", read)
     monkeypatch.setattr(Node, "boot", lambda node, _, *a, **k: boot(node, panic, *a, **k))
     shown = etrain(*launch, status=1).stdout
     assert "3 nodes in a row were lost" in shown and "Spent" in shown
-    if cloud.name == "aws":  # GCP has the console only of a machine that is running
-        assert "Kernel panic" in shown
+    assert "Kernel panic" in shown
     assert cloud.launched - before == 3 and cloud.leftovers() == []
 
 

@@ -99,7 +99,7 @@ def test_a_node_that_may_not_delete_itself_stops_and_is_reported(gcp, customer, 
         until(lambda: gcp.running == 0)
     [stopped] = customer.machines()
     assert stopped.state is MachineState.ENDING and len(gcp.leftovers()) == 2
-    assert customer.cloud.boot_log(stopped) == ""
+    assert Customer(customer.home).cloud.boot_log(stopped) == ""
     [resource] = customer.cloud.inventory()
     assert "stopped" in resource.detail and resource.hourly == pytest.approx(200 * 0.1 / 730)
     customer.cloud.terminate(stopped)
@@ -126,6 +126,19 @@ def test_host_keys_are_the_first_printed_and_come_only_after_the_watchdog(gcp, c
     with (node.disk / "console").open("a") as console:
         console.write("etrain-host-key ssh-ed25519 AAAAlater end\n")
     assert customer.cloud.host_keys(machine) == [node.host_key]
+
+
+def test_a_machine_that_has_gone_leaves_the_end_of_its_console_and_no_keys(gcp, customer):
+    machine = customer.launch()
+    customer.wait_for_boot(machine)
+    with (gcp.node(machine.tags.node).disk / "console").open("a") as console:
+        console.write("chatter\n" * 1000 + "Kernel panic\n")
+    whole = customer.cloud.boot_log(machine)
+    gcp.preempt(machine.tags.node, notice=0)
+    kept = customer.cloud.boot_log(machine)
+    assert "Kernel panic" in kept and len(kept) < len(whole) / 4
+    assert "last read" in kept.splitlines()[-1] and "last read" not in whole
+    assert customer.cloud.host_keys(machine) == []
 
 
 @pytest.mark.parametrize("call", ["launch", "compute.zoneOperations.wait", "compute.instances.get"])

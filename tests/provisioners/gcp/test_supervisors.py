@@ -3,8 +3,9 @@ from dataclasses import replace
 
 import pytest
 
+from provisioners import records
 from provisioners.errors import NoPermission, TryAgain
-from provisioners.gcp import identity, records
+from provisioners.gcp import identity
 from provisioners.gcp.login import Login
 from provisioners.types import Market, Need, Settings
 from tests.cloud import deputy

@@ -1,4 +1,4 @@
-"""Small JSON files of what the cloud will not say twice. Losing one costs only precision."""
+"""Small JSON files of what a cloud has said. Losing one costs only time or precision."""
 
 import json
 import os
@@ -19,6 +19,9 @@ def write(path: Path, value: object) -> None:
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         descriptor, draft = tempfile.mkstemp(dir=path.parent)
-        with os.fdopen(descriptor, "w") as file:
-            json.dump(value, file)
-        Path(draft).replace(path)
+        try:
+            with os.fdopen(descriptor, "w") as file:
+                json.dump(value, file)
+            Path(draft).replace(path)
+        finally:
+            Path(draft).unlink(missing_ok=True)
