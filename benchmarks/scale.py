@@ -76,6 +76,7 @@ def measure(build: Callable[[], World]) -> Measure:
 
     def traced(step: Callable[[], bool]) -> bool:
         listings = world.cloud.calls["machines"]
+        gc.collect()  # empties the free lists, which would hide much of what a small pass takes
         tracemalloc.start()
         going = step()
         found.peak_kb = max(found.peak_kb, tracemalloc.get_traced_memory()[1] / 1024)

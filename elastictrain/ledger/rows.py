@@ -23,7 +23,7 @@ from elastictrain.records import (
 Record = Experiment | Trial | Node | Refusal | Generation | Checkpoint | Event | Wish
 R = TypeVar("R", bound=Record)
 
-MOST_KNOWN = 20_000
+MOST_KNOWN = 5_000  # a long run fills the caches with rows that have changed since
 
 
 class Table:
