@@ -5,7 +5,7 @@ import socket
 import subprocess
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Protocol
 from urllib.parse import urlsplit
@@ -52,40 +52,34 @@ def _local(shell: str, command: str) -> Iterator[Stream]:
 def _ssh(
     address: str, user: str, key: Path, host_keys: tuple[str, ...], command: str
 ) -> Iterator[Stream]:
-    import fabric
     import paramiko
     from paramiko.hostkeys import HostKeyEntry
 
     logging.getLogger("paramiko").setLevel(logging.CRITICAL)  # a booting node refuses often
     host, port = endpoint(address)
-    with socket.create_connection((host, port), CONNECT_SECONDS) as wire:
+    with (
+        socket.create_connection((host, port), CONNECT_SECONDS) as wire,
+        paramiko.SSHClient() as client,  # which rejects any key but those that it is given
+    ):
         wire.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection = fabric.Connection(
-            host,
-            user,
-            port,
-            config=fabric.Config(lazy=True, ssh_config=paramiko.SSHConfig()),
-            connect_kwargs={
-                "sock": wire,
-                "pkey": paramiko.Ed25519Key.from_private_key_file(str(key)),
-                "allow_agent": False,
-                "look_for_keys": False,
-            },
-        )
-        connection.client.set_missing_host_key_policy(paramiko.RejectPolicy())
         name = host if port == 22 else f"[{host}]:{port}"
         for line in host_keys:
             if (entry := HostKeyEntry.from_line(f"{name} {line}")) and entry.key:
-                connection.client.get_host_keys().add(name, entry.key.get_name(), entry.key)
+                client.get_host_keys().add(name, entry.key.get_name(), entry.key)
+        login = paramiko.Ed25519Key.from_private_key_file(str(key))
         # A frozen node blocks paramiko for ever; closing the connection is what frees it.
-        deadline = threading.Timer(4 * CONNECT_SECONDS, connection.client.close)
+        deadline = threading.Timer(4 * CONNECT_SECONDS, client.close)
         deadline.daemon = True
-        with closing(connection.client):
-            deadline.start()
-            try:
-                channel = connection.create_session()
-                channel.set_combine_stderr(True)
-                channel.exec_command(command)
-            finally:
-                deadline.cancel()
-            yield channel
+        deadline.start()
+        try:
+            client.connect(
+                host, port, user, pkey=login, sock=wire, allow_agent=False, look_for_keys=False
+            )
+            if not (transport := client.get_transport()):
+                raise TimeoutError("the node did not answer")
+            channel = transport.open_session()
+            channel.set_combine_stderr(True)
+            channel.exec_command(command)
+        finally:
+            deadline.cancel()
+        yield channel
