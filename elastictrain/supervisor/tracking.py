@@ -20,6 +20,7 @@ from provisioners.types import Machine, MachineState, Market, Price
 
 BUSY_SECONDS = 1.0
 CALM_SECONDS = 30.0
+KEY_READS_A_SECOND = 8  # which a few nodes share; each of many gets one
 UNLISTED_SECONDS = 90.0  # that a new machine may take to show in listings
 TERMINATE_SECONDS = 5.0
 PRICE_SECONDS = 600.0
@@ -50,13 +51,14 @@ class Tracking:
     def tend(self, history: History) -> None:
         context = self._context
         by_region: dict[str, list[Node]] = {r: [] for r, found in self._strays.items() if found}
+        keys_gap = min(BUSY_SECONDS, len(history.billing) / KEY_READS_A_SECOND)
         for node in history.billing:
             if node.sent_at is not None:
                 by_region.setdefault(node.offer.region, []).append(node)
             elif not node.alive:
                 context.ledger.remove(node)
             if node.machine:
-                self._tend_machine(node, node.machine)
+                self._tend_machine(node, node.machine, keys_gap)
         for pool, nodes in _spot_pools(
             n for n in history.billing if n.alive and n.ready_at
         ).items():
@@ -71,13 +73,13 @@ class Tracking:
             for stray in self._strays.get(region, []):
                 self._terminate(stray)
 
-    def _tend_machine(self, node: Node, machine: Machine) -> None:
+    def _tend_machine(self, node: Node, machine: Machine, keys_gap: float) -> None:
         context = self._context
         if not node.alive:
             self._terminate(machine, node)
             return
         needs_keys = context.provisioner.traits.ssh_user and machine.state == MachineState.RUNNING
-        if needs_keys and not node.host_keys and context.due(("keys", node.id), BUSY_SECONDS):
+        if needs_keys and not node.host_keys and context.due(("keys", node.id), keys_gap):
             ask = partial(context.provisioner.host_keys, machine)
             context.calls.start(("keys", node.id), ask, partial(self._pin, node))
 
