@@ -1,5 +1,7 @@
 """The `etrain` command. What a command needs is imported when it runs, to keep `status` quick."""
 
+import atexit
+import gc
 import os
 import sqlite3
 import sys
@@ -36,6 +38,9 @@ def register(names: Iterable[str]) -> None:
 
 
 def main() -> None:
+    # Nearly all that a command allocates is modules, which no collection would free.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     # Building every command would take longer than most of them take to run.
     register(COMMANDS.keys() & sys.argv[1:2] or COMMANDS)
     try:
