@@ -20,7 +20,7 @@ import psutil
 
 from elastictrain.agent import formats
 from elastictrain.storage.commits import StoredFile
-from elastictrain.storage.transfer import sha256
+from elastictrain.storage.transfer import in_parallel, sha256
 
 STILL_SECONDS = 1.0
 RESTLESS_SECONDS = 2.0
@@ -198,9 +198,10 @@ class Folder:
             return []
         if found.keys() - stamps(self.path, [self.path / top]).keys():
             return []  # it is being deleted, so some may have gone before they were listed
+        digests = in_parallel(sha256, targets.values())
         return [
-            Copy(name, target.stat().st_size, sha256(target), found[name].mtime_ns, target)
-            for name, target in targets.items()
+            Copy(name, target.stat().st_size, digest, found[name].mtime_ns, target)
+            for (name, target), digest in zip(targets.items(), digests, strict=True)
         ]
 
     def _copy(self, name: str, target: Path, stored: Collection[str]) -> Copy:

@@ -125,7 +125,8 @@ class Leader(Saver):
                 if not left_out:
                     self._copied, self._copied_at = seen, began_at
 
-            own, parts = self._gather(copies, None, written, check)
+            self._ask_for_parts(None, written)
+            own, parts = self._gather(copies, check)
         if spoiled := {name for part in parts for name in part.spoiled} - written:
             raise NotWhole(f"{min(spoiled)} on another node is not whole")
         # Later entries win: what was written beats what was restored, and a lower rank a higher.
@@ -145,9 +146,10 @@ class Leader(Saver):
             self._commit(files, label[0] if label else None, None)
 
     def _save_announced(self, saved: Saved) -> None:
+        self._ask_for_parts(saved.path, ())  # first, so that all nodes hash at the same time
         with self._staging() as new_folder:
             copies = self._folder.link(saved.path, new_folder())
-            own, parts = self._gather(copies, saved.path, (), lambda parts: None)
+            own, parts = self._gather(copies, lambda parts: None)
         if own and all(saved.path in part.paths for part in parts):
             theirs = [
                 f for part in parts for f in part.files if Path(f.name).is_relative_to(saved.path)
@@ -158,20 +160,19 @@ class Leader(Saver):
     def _stored(self) -> dict[str, str]:
         return by_digest(self._chain.base.files if self._chain.base else ())
 
+    def _ask_for_parts(self, path: str | None, taken: Collection[str]) -> None:
+        self._number += 1
+        if self._peers:
+            base = self._chain.base
+            self._board.post(Save(self._number, base.number if base else None, path, tuple(taken)))
+
     def _gather(
-        self,
-        copies: Sequence[Copy],
-        path: str | None,
-        taken: Collection[str],
-        check: Callable[[Sequence[Part]], None],
+        self, copies: Sequence[Copy], check: Callable[[Sequence[Part]], None]
     ) -> tuple[tuple[StoredFile, ...], list[Part]]:
         """Upload this node's files while the others upload theirs. `check` is called as soon as
         they have made their copies."""
-        self._number += 1
-        base, stored = self._chain.base, self._stored()
+        stored = self._stored()
         own = self._describe(copies, self._number, stored)
-        if self._peers:
-            self._board.post(Save(self._number, base.number if base else None, path, tuple(taken)))
         with ThreadPoolExecutor(1) as pool:
             upload = pool.submit(self._upload, copies, own, stored)
             check(copied := self._await_parts(uploaded=False))

@@ -162,7 +162,8 @@ def open_bucket(address: BucketAddress) -> Bucket:
     # The timeout goes in as configuration: `client_options` would discard the environment's.
     options: dict[str, Any] = {"retry_config": retries, "timeout": "120s"}
     if url.scheme == "s3":
-        options["region"] = address.region
+        # TLS guards the bytes, so hashing them for the signature would only cost time.
+        options |= {"region": address.region, "unsigned_payload": True}
     if address.login:
         options["credential_provider"] = (
             (lambda: _aws_login(address.profile)) if url.scheme == "s3" else _google_login

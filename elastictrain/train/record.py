@@ -26,7 +26,7 @@ class Best:
 
 @dataclass(frozen=True)
 class Chunk:
-    """A block of a tensor, as the bytes of a `torch.save` within one rank's file."""
+    """A block of a tensor, as the bytes of a `torch.save` within one of a rank's files."""
 
     file: str
     start: int

@@ -19,6 +19,7 @@ from torch.distributed.checkpoint.metadata import (
     TensorProperties,
     TensorStorageMetadata,
 )
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.checkpoint.storage import WriteResult
@@ -27,6 +28,10 @@ from torch.distributed.tensor import DTensor
 from elastictrain import codec
 from elastictrain.train.outline import dtype_name, dtype_named
 from elastictrain.train.record import RECORD_FILE, VERSION, Chunk, Record, StoredTensor, damaged
+
+# A rank's share of a large save is several files, which are written, hashed and moved side by side.
+MOST_FILES = 4
+LEAST_FILE_BYTES = 32 * 2**20
 
 
 class Staging:
@@ -95,13 +100,18 @@ class _Writer(FileSystemWriter):
         self._folder = folder
         self._record = record
 
-    def write_data(self, *args: Any, **keywords: Any) -> Any:
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Any:
+        size = sum(item.tensor_storage_size() or 0 for item in plan.items)
+        self.thread_count = max(1, min(MOST_FILES, len(plan.items), size // LEAST_FILE_BYTES))
         try:
-            return super().write_data(*args, **keywords)
+            written = super().write_data(plan, planner)
         except RuntimeError as error:
             if isinstance(error.__context__, OSError):  # torch.save hides a full disk behind it
                 raise error.__context__ from None
             raise
+        if len(written.wait()) < len(plan.items):  # torch only prints what its other threads raise
+            raise OSError("a file could not be written; the cause is printed above")
+        return written
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         """Runs on rank 0, when all shards are written and before any rank's save returns."""

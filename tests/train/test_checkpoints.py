@@ -22,6 +22,7 @@ import elastictrain as et
 from elastictrain.codec import FormatError
 from elastictrain.protocol import Saved, Started
 from elastictrain.train.export import export
+from elastictrain.train.shards import LEAST_FILE_BYTES
 from tests.train.scripts import distance, network, policy, train, weights
 from tests.train.standin import note, tell
 
@@ -139,6 +140,33 @@ def test_a_failed_write_on_one_rank_fails_all_and_is_not_announced(agents):
     for node in agents.run(runs_out_of_room, 2, fails=True):
         assert "Could not write the checkpoint" in node.output and "File too large" in node.output
         assert not node.events(Saved) and not list(node.folder.rglob("checkpoint.json"))
+
+
+def is_large(steps, sizes, room=resource.RLIM_INFINITY):
+    run = et.init()
+    box = Box(parts=[torch.zeros(size, dtype=torch.uint8) for size in sizes])
+    run.track(box=box)
+    note(restored=[(int(part.min()), int(part.max())) for part in box.state["parts"]])
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+    for _ in run.steps(max_steps=steps):
+        for number, part in enumerate(box.state["parts"]):
+            part += number + 1
+
+
+def test_a_large_share_is_written_as_several_files_and_comes_back_whole(agents):
+    sizes = [LEAST_FILE_BYTES] * 3
+    agents.run(is_large, steps=1, sizes=sizes, control=policy())
+    assert len(list(agents.commit.rglob("*.distcp"))) == 3
+    (node,) = agents.run(is_large, steps=1, sizes=sizes, control=policy())
+    assert node.notes("restored") == [[(1, 1), (2, 2), (3, 3)]]
+
+
+def test_one_file_of_several_that_cannot_be_written_fails_the_save(agents):
+    sizes, room = [2 * LEAST_FILE_BYTES, LEAST_FILE_BYTES], 3 * LEAST_FILE_BYTES // 2
+    (node,) = agents.run(is_large, steps=1, sizes=sizes, room=room, fails=True)
+    assert "Could not write the checkpoint" in node.output and "File too large" in node.output
+    assert not node.events(Saved) and not list(node.folder.rglob("checkpoint.json"))
 
 
 class Trap:
