@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 PACE = 0.05
+TENSORS = 16  # that the ballast is divided among
 
 
 def note(world_size: int) -> None:
@@ -18,17 +19,24 @@ def note(world_size: int) -> None:
         print(time.time(), world_size, file=file)
 
 
+def tensors(size: int) -> dict[str, torch.Tensor]:
+    return {f"values{n}": torch.rand(size // 4 // TENSORS) for n in range(TENSORS)}
+
+
 def with_library() -> None:
     import elastictrain as et
 
     run = et.init()
-    model = run.wrap(torch.nn.Linear(8, 1))
-    ballast = torch.nn.Module()
-    ballast.register_buffer("values", torch.rand(int(os.environ.get("BALLAST", 4)) // 4))
-    run.track(model=model, ballast=ballast)
+    linear = torch.nn.Linear(8, 1)
+    ballast = tensors(int(os.environ.get("BALLAST", 4 * TENSORS)))
+    for name, values in ballast.items():
+        linear.register_parameter(name, torch.nn.Parameter(values, requires_grad=False))
+    model = run.wrap(linear)
+    run.track(model=model)
     for step in run.steps(max_steps=10**6):
         model(torch.ones(8)).sum().backward()
-        ballast.get_buffer("values")[::4096] += 1  # so that no part of it can be left out of a save
+        for values in ballast.values():
+            values[:: 2**20] += 1  # so that no part of it can be left out of a save
         if run.rank == 0:
             note(run.world_size)
         time.sleep(PACE)

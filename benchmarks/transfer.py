@@ -8,6 +8,7 @@ import subprocess
 import threading
 import time
 from contextlib import contextmanager
+from pathlib import Path
 from statistics import median
 
 import boto3
@@ -16,13 +17,14 @@ import torch
 from obstore.store import S3Store
 from s3torchconnector import S3Checkpoint, S3ClientConfig
 
-from benchmarks import bench
+from benchmarks import bench, stepping
 from benchmarks.bench import Steps, show
+from elastictrain.storage import commits
 from tests.cloud.waiting import until
 
 SIZE = 2**30
 BUCKET = "benchmark"
-REPEATS = 3
+REPEATS = 5
 
 
 @contextmanager
@@ -54,7 +56,8 @@ def timed(work):
 
 
 def baselines(folder):
-    state, store, file = {"values": torch.rand(SIZE // 4)}, S3Store(BUCKET), folder / "state.pt"
+    state, file = stepping.tensors(SIZE), folder / "state.pt"
+    store = S3Store(BUCKET, unsigned_payload=True)
     torch.save(state, file)
     connector = S3Checkpoint(
         "us-east-1", os.environ["AWS_ENDPOINT_URL"], S3ClientConfig(force_path_style=True)
@@ -118,6 +121,26 @@ def etrain_saves(etrain):
     return median(list(times)[1:]), median(restores), footprint.peak
 
 
+def survivor_downloads(etrain):
+    """After the loss of one of two nodes: the bytes that the other lacked, and that it fetched."""
+    steps = Steps(etrain.folder)
+    settings = {"storage": f"s3://{BUCKET}/runs", "checkpoint": {"every": "30s"}}
+    file = bench.project(etrain, steps, {"BALLAST": str(SIZE)}, **settings)
+    run = etrain.launch(file, nodes="1..2")
+    survivor = etrain.home.path / "local" / "nodes" / run.training(nodes=2).nodes[0]
+
+    def inodes():
+        return {path.name: path.stat().st_ino for path in survivor.rglob("step-*/*")}
+
+    before = inodes()
+    etrain("preempt", run.id, "--node", 1, "--notice", "0s")
+    second = run.until(lambda history: [g for g in history.generations[1:] if g.started_at])[0]
+    after = inodes()
+    sizes = {Path(f.name).name: f.size for f in commits.read(run.bucket, 0, second.restored).files}
+    lacked = sum(size for name, size in sizes.items() if name not in before)
+    return lacked, sum(size for name, size in sizes.items() if after[name] != before.get(name))
+
+
 def agent_while_training(etrain):
     steps = Steps(etrain.folder)
     etrain.launch(bench.project(etrain, steps, storage=f"s3://{BUCKET}/runs"), nodes=1)
@@ -133,6 +156,8 @@ def main():
         with bench.user() as etrain:
             save, restore, peak = etrain_saves(etrain)
         with bench.user() as etrain:
+            lacked, fetched = survivor_downloads(etrain)
+        with bench.user() as etrain:
             share, memory = agent_while_training(etrain)
     show("Up: a bare obstore transfer of a file", upload, upload)
     show("Up: torch.save through s3torchconnector", connector_save, upload)
@@ -140,6 +165,8 @@ def main():
     show("Down: a bare obstore transfer to a file", download, download)
     show("Down: torch.load through s3torchconnector", connector_load, download)
     show("Down: etrain, restored and verified on a new node", restore, download)
+    show("A survivor of two nodes: lacked", lacked / 2**20, unit="MiB")
+    show("A survivor of two nodes: downloaded", fetched / 2**20, unit="MiB")
     show("The agent while training: memory", memory, unit="MB")
     show("The agent while training: of a core", share, unit="%")
     show("The agent while uploading: most memory", peak, unit="MB")
