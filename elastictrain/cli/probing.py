@@ -4,19 +4,19 @@ Probes are ordinary experiments, so their nodes are in the ledger and expire wha
 They run in turn: a new account's quota may allow one GPU, and `local` nodes share a machine.
 """
 
-import json
 import math
 import secrets
 import time
 from dataclasses import replace
 
-from elastictrain import codec
+from elastictrain import protocol
 from elastictrain.cli import following, planning, recommending, submitting, wishes
 from elastictrain.cli.common import Desk, interrupt_on_signals, print_json
 from elastictrain.cli.planning import Plan
-from elastictrain.cli.recommending import Findings, Result
+from elastictrain.cli.recommending import Result
 from elastictrain.cli.submitting import Code
 from elastictrain.errors import BadInput, Failure
+from elastictrain.findings import Findings
 from elastictrain.policy import groups, money, search
 from elastictrain.records import History, State
 from elastictrain.report import status, text
@@ -168,7 +168,7 @@ def _wait(desk: Desk, identity: str) -> History:
 
 def _read(bucket: Bucket, name: str) -> Findings | None:
     data = bucket.get(f"{layout.outputs(0, first_node=True)}/{name}")
-    return codec.build(Findings, json.loads(data)) if data else None
+    return protocol.decode(data, Findings) if data else None
 
 
 def _why_not(history: History) -> str:

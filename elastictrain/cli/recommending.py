@@ -7,26 +7,12 @@ from typing import Any
 
 from elastictrain.cli import planning
 from elastictrain.cli.common import Desk
+from elastictrain.findings import Findings
 from elastictrain.report import text
 from elastictrain.spec import Spec
 from provisioners.types import Offer
 
 STARVED = 0.2  # of a step
-
-
-@dataclass(frozen=True)
-class Findings:
-    """As `train/probe.py` writes them."""
-
-    procs: int = 1
-    total_steps: int = 0
-    batch_size: int | None = None
-    fits: tuple[int, ...] = ()
-    too_large: tuple[int, ...] = ()
-    step_seconds: float | None = None
-    samples_per_second: float | None = None
-    data_wait: float | None = None
-    problem: str | None = None
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ _NODE_SIDE = (
     "channel.py",
     "codec.py",
     "errors.py",
+    "findings.py",
     "protocol.py",
     "huggingface.py",
     "lightning.py",

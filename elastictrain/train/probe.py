@@ -7,7 +7,6 @@ the training loop, and goes from size to size for as long as they live.
 Usage: python -m elastictrain.train.probe PROCESSES SCRIPT [ARGUMENT ...]
 """
 
-import json
 import math
 import os
 import re
@@ -18,14 +17,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import torch
 
 from elastictrain import protocol
+from elastictrain.findings import Findings
 from elastictrain.train.ranks import Topic
 from elastictrain.train.rehearsal import PROBE_VARIABLE, Rehearsal
 from elastictrain.train.step import Step
@@ -41,33 +40,16 @@ _NO_MEMORY = re.compile(
 )
 
 
-@dataclass
-class Findings:
-    """For one number of processes. `cli/recommending.py` reads these fields."""
-
-    procs: int
-    total_steps: int = 0
-    batch_size: int | None = None
-    fits: list[int] = field(default_factory=list)
-    too_large: list[int] = field(default_factory=list)
-    ceiling: int | None = None  # the largest size that is worth trying
-    trying: int | None = None
-    rough_seconds: float = 0.0  # for a step, to plan the timing by
-    step_seconds: float | None = None
-    samples_per_second: float | None = None
-    data_wait: float | None = None
-    problem: str | None = None
-
-    def write(self, path: Path) -> None:
-        path.with_suffix(".part").write_text(json.dumps(asdict(self)))
-        path.with_suffix(".part").replace(path)
-
-    @classmethod
-    def read(cls, path: Path) -> "Findings":
-        return cls(**json.loads(path.read_text()))
+def _write(found: Findings, path: Path) -> None:
+    path.with_suffix(".part").write_bytes(protocol.encode(found))
+    path.with_suffix(".part").replace(path)
 
 
-def next_size(share: int, first: int, fits: list[int], too_large: list[int]) -> int | None:
+def _read(path: Path) -> Findings:
+    return protocol.decode(path.read_bytes(), Findings)
+
+
+def next_size(share: int, first: int, fits: Sequence[int], too_large: Sequence[int]) -> int | None:
     """The micro-batch to try next, or None once the largest is known."""
     # A share is split evenly, so most sizes never occur.
     sizes = sorted({math.ceil(share / parts) for parts in range(1, share + 1)})
@@ -86,7 +68,7 @@ def next_size(share: int, first: int, fits: list[int], too_large: list[int]) -> 
 
 def steps(rehearsal: Rehearsal) -> Iterator[Step]:
     folder = Path(os.environ[PROBE_VARIABLE])
-    found = Findings.read(folder / "before.json")
+    found = _read(folder / "before.json")
     found.total_steps, found.batch_size = rehearsal.total_steps, rehearsal.batch_size
     share = math.ceil(min(rehearsal.batch_size or 1, rehearsal.samples or 1) / found.procs)
     left = rehearsal.total_steps  # a scheduler may refuse to go further than the real run
@@ -94,7 +76,7 @@ def steps(rehearsal: Rehearsal) -> Iterator[Step]:
     def publish(trying: int | None) -> None:
         found.trying = trying
         if rehearsal.ranks.rank == 0:
-            found.write(folder / "after.json")
+            _write(found, folder / "after.json")
 
     while found.step_seconds is None:
         first = found.ceiling or rehearsal.micro_batch_size or share
@@ -115,7 +97,7 @@ def steps(rehearsal: Rehearsal) -> Iterator[Step]:
             if rehearsal.batch_size:
                 found.samples_per_second, found.data_wait = samples / seconds, waited / seconds
         else:
-            found.fits.append(size)
+            found.fits += (size,)
             found.rough_seconds = seconds
     publish(None)
     raise SystemExit(0)  # skips the code after the script's loop
@@ -152,21 +134,21 @@ def main(procs: int, script: list[str]) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     outputs = Path(os.environ["ETRAIN_OUTPUT_DIR"])
     whole = _find(Findings(procs), script)
-    whole.write(outputs / "node.json")
+    _write(whole, outputs / "node.json")
     # A script that draws its own batches may do less in a step when it has fewer ranks.
     if procs > 1 and whole.samples_per_second:
-        _find(Findings(1, ceiling=max(whole.fits)), script).write(outputs / "alone.json")
+        _write(_find(Findings(1, ceiling=max(whole.fits)), script), outputs / "alone.json")
 
 
 def _find(found: Findings, script: list[str]) -> Findings:
     while found.step_seconds is None and found.problem is None:
         with tempfile.TemporaryDirectory(prefix="etrain-probe-") as name:
             folder = Path(name)
-            found.write(folder / "before.json")
+            _write(found, folder / "before.json")
             statuses = _run_ranks(found.procs, script, folder)
             logs = [(folder / f"{r}.log").read_text(errors="replace") for r in range(found.procs)]
             after = folder / "after.json"
-            before, found = found, Findings.read(after) if after.exists() else found
+            before, found = found, _read(after) if after.exists() else found
         failed = [log for log, status in zip(logs, statuses, strict=True) if status]
         print(*(failed or logs[:1]), sep="\n", flush=True)
         if failed:
@@ -174,7 +156,7 @@ def _find(found: Findings, script: list[str]) -> Findings:
             _blame(found, no_memory, failed[0])
         elif found.trying or found == before:
             found.problem = "The script ended without going through `for step in run.steps(...)`."
-        print(f"tune: fits {found.fits}, too large {found.too_large}", flush=True)
+        print(f"tune: fits {list(found.fits)}, too large {list(found.too_large)}", flush=True)
     return found
 
 
@@ -184,8 +166,8 @@ def _blame(found: Findings, no_memory: bool, log: str) -> None:
         return  # it failed on its way out
     # Kernels have other words for "too large". A bug shows again when a smaller size is timed.
     if size and size > 1 and (no_memory or size > max(found.fits, default=size)):
-        found.too_large.append(size)
-        found.fits = [fit for fit in found.fits if fit < size]
+        found.too_large += (size,)
+        found.fits = tuple(fit for fit in found.fits if fit < size)
     elif no_memory:
         when = "with the smallest micro-batch" if size else "before its first step"
         found.problem = f"The script runs out of memory {when}."

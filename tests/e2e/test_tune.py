@@ -7,7 +7,8 @@ import pytest
 import yaml
 
 from elastictrain.cli import recommending
-from elastictrain.cli.recommending import Findings, Result
+from elastictrain.cli.recommending import Result
+from elastictrain.findings import Findings
 from elastictrain.spec import Spec
 from elastictrain.train.probe import next_size
 from provisioners.types import Market, Offer
