@@ -118,6 +118,11 @@ def cold_torchrun():
             kill(*launchers)
 
 
+def peak_megabytes(pid):
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) * 1024 / 1e6
+
+
 def show(name, value, baseline=None, unit="s"):
     ratio = f"{value / baseline:6.2f} ×" if baseline else ""
     print(f"{name:58} {value:8.2f} {unit:3} {ratio}", flush=True)

@@ -6,17 +6,11 @@ python -m benchmarks.fleet torchrun aws|gcp    # two real ranks on each; needs 1
 
 import sys
 import time
-from pathlib import Path
 
 from benchmarks import bench
 from benchmarks.bench import PATIENCE, Steps, show
 
 NODES, RANKS, LOST = 16, 2, 4
-
-
-def peak_megabytes(pid):
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) * 1024 / 1e6
 
 
 def memory(name):
@@ -26,7 +20,7 @@ def memory(name):
         for node in first.nodes[:: NODES // LOST]:
             cloud.preempt(node, notice=0)
         run.training(after=first)
-        peak = peak_megabytes(run.history.experiment.supervisor_pid)
+        peak = bench.peak_megabytes(run.history.experiment.supervisor_pid)
         run.finish()
         assert cloud.launched == NODES + LOST and not cloud.leftovers(), etrain.diagnosis()
         show(f"The supervisor's most memory, with {NODES} nodes on {name}", peak, unit="MB")
