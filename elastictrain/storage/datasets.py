@@ -7,13 +7,13 @@ Uploads lie beside the experiments' prefixes, so that every launch finds what is
 """
 
 import hashlib
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from elastictrain import codec
 from elastictrain.protocol import BucketAddress
 from elastictrain.storage import layout, pieces
-from elastictrain.storage.bucket import FORMAT, Bucket, open_bucket
+from elastictrain.storage.bucket import Bucket, open_bucket
 from elastictrain.storage.pieces import Filling, Piece, Tree
 from elastictrain.storage.transfer import Damaged
 
@@ -32,7 +32,9 @@ class Manifest:
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(codec.dumps(self, FORMAT)).hexdigest()
+        """Names a stored upload, so it must not change with the format of records."""
+        listed = [self.file, *((piece.id, piece.size) for piece in self.pieces)]
+        return hashlib.sha256(json.dumps(listed).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
