@@ -74,12 +74,7 @@ def stacks(cloud: str | None = None) -> tuple[Stack, ...]:
     return tuple(sorted(found, key=lambda stack: bool(stack.steps)))
 
 
-@dataclass(frozen=True)
-class Default:
-    sources: dict[str, tuple[str, ...]]  # for each cloud, the image and then its fallbacks
-
-
-def default_stack(arch: str) -> Default:
-    """What a current GPU boots when no image is named."""
+def default_sources(arch: str) -> dict[str, tuple[str, ...]]:
+    """For each cloud, what a current GPU boots when no image is named, and then its fallbacks."""
     preferred_last = (stack for stack in reversed(stacks()) if stack.arch == arch)
-    return Default({stack.cloud: stack.sources + stack.fallbacks for stack in preferred_last})
+    return {stack.cloud: stack.sources + stack.fallbacks for stack in preferred_last}

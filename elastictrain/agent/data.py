@@ -19,7 +19,7 @@ from elastictrain.codec import FormatError
 from elastictrain.errors import BadInput, Failure
 from elastictrain.protocol import DataSet, Job
 from elastictrain.storage import datasets
-from elastictrain.storage.bucket import Bucket, BucketError, replacing
+from elastictrain.storage.bucket import PAUSES, Bucket, BucketError, replacing
 from elastictrain.storage.cache import WIDTH, Cache
 from elastictrain.storage.datasets import Manifest, Uploads
 from elastictrain.storage.objects import Objects
@@ -28,8 +28,6 @@ from elastictrain.storage.transfer import Damaged
 
 SCRATCH = Path("/opt/dlami/nvme")  # where AWS's images mount the local disks
 PROGRESS_SECONDS = 10.0
-# As long as a role that was made a moment ago may take to work everywhere.
-PAUSES = (1, 2, 4, 8, 15, 30, 60, 60, 60, 60)
 
 T = TypeVar("T")
 Run = Callable[[list[str], str], None]

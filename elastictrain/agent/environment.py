@@ -18,7 +18,7 @@ from elastictrain.agent.source import Source
 from elastictrain.errors import Failure
 from elastictrain.protocol import Ending, Job, Outcome
 from elastictrain.storage import layout
-from elastictrain.storage.bucket import Bucket, BucketError
+from elastictrain.storage.bucket import PAUSES, Bucket, BucketError
 from elastictrain.storage.journal import Journal
 
 SETUP_KEY = "setup-key"  # a file: the key of the set-up that this disk has been left in
@@ -82,8 +82,7 @@ class Environment:
         source, archive = Source(self.root, self.workdir), self.root / "code.tar.gz"
         if source.digest == self._job.code and not pristine:
             return
-        # A role that was made a moment ago takes a while to work everywhere.
-        for pause in (1, 2, 4, 8, 15, 30, 60, 60, 60, 60, None):
+        for pause in (*PAUSES, None):
             try:
                 bucket.download(layout.code(self._job.code), archive)
                 break
@@ -196,10 +195,10 @@ class Environment:
                 stderr=log,
             )
         while process.returncode is None:
-            size = self._log.stat().st_size
+            before = size(self._log)
             with suppress(subprocess.TimeoutExpired):
                 process.wait(self._job.silence_seconds)
-            if process.returncode is None and self._log.stat().st_size == size:
+            if process.returncode is None and size(self._log) == before:
                 processes.kill_marked(variables[processes.MARK])
                 process.wait()
                 silence = f"{self._job.silence_seconds:g} s"

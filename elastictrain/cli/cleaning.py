@@ -3,7 +3,6 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from urllib.parse import unquote, urlsplit
 
 import provisioners
 from elastictrain.cli import adopting, shipping, wishes
@@ -11,6 +10,7 @@ from elastictrain.cli.common import Desk, print_json
 from elastictrain.errors import BadInput, Failure
 from elastictrain.report import text
 from elastictrain.storage import layout
+from elastictrain.storage.bucket import local_folder
 from elastictrain.supervisor import account, control
 from provisioners import Provisioner
 from provisioners.errors import CloudError, NoLogin
@@ -166,8 +166,8 @@ def rm(desk: Desk, identity: str, yes: bool) -> None:
     bucket.delete([key for key in bucket.sizes("") if key != layout.EXPERIMENT])
     bucket.delete([layout.EXPERIMENT])
     shipping.release(experiment)
-    if bucket.url.startswith("file://"):
-        shutil.rmtree(unquote(urlsplit(bucket.url).path), ignore_errors=True)
+    if folder := local_folder(bucket.url):
+        shutil.rmtree(folder, ignore_errors=True)
     shutil.rmtree(desk.home.experiment(experiment.id))
     desk.ledger.remove(experiment)
     desk.say(f"{name} is deleted.")

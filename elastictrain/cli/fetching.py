@@ -27,7 +27,7 @@ def fetch(desk: Desk, history: History, folder: Path | None, which: str, trial: 
     bucket = desk.bucket(experiment)
     head = commits.head(bucket, number)
     choices = _choices(history, list(head.kept) if head else [], which)
-    prefixes = [layout.outputs(number, first_node) for first_node in (False, True)]
+    prefixes = layout.all_outputs(number)
     if not choices and not any(map(bucket.sizes, prefixes)):
         raise Failure(
             f"{experiment.id} has saved nothing{'' if experiment.at_rest else ' yet'}. What a "

@@ -49,8 +49,7 @@ def until(desk: Desk, experiment: Experiment, enough: Callable[[History], bool])
     shown = None
     with desk.console.status("") as spinner:
         while True:
-            desk.find(experiment.id)
-            history = desk.ledger.history(experiment.id)
+            history = desk.history(experiment.id)
             if enough(history) or history.experiment.at_rest:
                 return history
             if history.experiment.problem != shown:

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +36,14 @@ class Plan:
     offer: Offer
     dearest: Offer  # that failover may come to
     passed_over: tuple[str, ...] = ()  # why other clouds on the list cannot be used
+    _images: dict[str, tuple[str, ...]] = field(default_factory=dict, init=False)
+
+    def image(self, setup_key: str) -> tuple[str, ...]:
+        """Looked up once, since that asks every region; and so what was shown is launched."""
+        if setup_key not in self._images:
+            found = software.choose_image(self.spec, self.provisioner, self.offer, setup_key)
+            self._images[setup_key] = found
+        return self._images[setup_key]
 
 
 def webhook(spec: Spec) -> str | None:
@@ -162,8 +170,7 @@ def show(desk: Desk, plan: Plan, code: "Code", dry_run: bool, data: str | None =
     else:
         where = f"{offer.market}, {offer.cloud} {offer.zone or offer.region}"
         rows.append(("Nodes", f"{count} × {machine(offer)}, {where}"))
-        key = software.setup_key(spec, code.files)
-        baked = () if dry_run else software.choose_image(spec, plan.provisioner, offer, key)
+        baked = () if dry_run else plan.image(software.setup_key(spec, code.files))
         rows.append(("Image", software.describe(spec, baked, offer)))
     if spec.supervisor == "cloud":
         small = "a small on-demand machine, about $0.015 an hour with its disk and address"

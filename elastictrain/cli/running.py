@@ -1,16 +1,25 @@
 """Commands that start an experiment, or wait for one."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from elastictrain.cli.common import Desk, Detach, Id, Json, Overrides, Yes, print_json
+from elastictrain.cli.common import (
+    Cloud,
+    Desk,
+    Detach,
+    Id,
+    Json,
+    Overrides,
+    SpecFile,
+    Yes,
+    print_json,
+)
 
 
 def launch(
-    file: Annotated[Path, typer.Argument(help="The experiment's exp.yaml.")],
-    cloud: Annotated[str | None, typer.Option(help="local, aws or gcp.")] = None,
+    file: SpecFile,
+    cloud: Cloud = None,
     overrides: Overrides = None,
     detach: Detach = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show the plan.")] = False,

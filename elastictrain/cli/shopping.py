@@ -103,7 +103,7 @@ def _show_offers(desk: Desk, found: list[Offer], limit: int) -> None:
 
 def doctor(desk: Desk, gpus: str | None, clouds: Sequence[str], regions: Sequence[str]) -> None:
     needs = _needs(clouds, regions, parse_gpus(gpus) if gpus else ())
-    sources = images.default_stack("x86_64").sources
+    sources = images.default_sources("x86_64")
     with desk.console.status("Checking"), ThreadPoolExecutor() as pool:
         asked = {
             c: pool.submit(desk.provisioner(c).checks, n, sources[c]) for c, n in needs.items()

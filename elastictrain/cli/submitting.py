@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 from elastictrain.cli import shipping
 from elastictrain.cli.common import Desk
@@ -19,6 +18,7 @@ from elastictrain.records import Experiment, History, Snapshot, Trial, Version
 from elastictrain.report import text
 from elastictrain.spec import Spec
 from elastictrain.storage import layout, workdir
+from elastictrain.storage.bucket import local_folder
 from elastictrain.supervisor import control, kit, software
 
 _WEBHOOK = re.compile(rb"""\bnotify["']?\s*:[\s"'>|-]*https?://""")
@@ -57,8 +57,8 @@ def _not_code(desk: Desk, spec: Spec) -> list[str]:
     if checkpoint.dir:
         patterns.append(f"/{checkpoint.pattern if checkpoint.dir == '.' else checkpoint.dir}")
     apart = [desk.home.path, *(data.local for data in spec.data if data.local)]
-    if spec.storage and spec.storage.startswith("file://"):
-        apart.append(Path(unquote(urlsplit(spec.storage).path)))
+    if storage := local_folder(spec.storage or ""):
+        apart.append(storage)
     inside = [path for path in apart if path.parent.is_relative_to(spec.workdir)]
     return patterns + [f"/{path.relative_to(spec.workdir)}" for path in inside]
 
@@ -109,7 +109,7 @@ def submit(
     )
     data = data or shipping.measure(desk, spec, plan.provisioner, dry_run=False)
     version = upload(desk, experiment, spec, code, data)
-    image = software.choose_image(spec, plan.provisioner, plan.offer, version.setup_key)
+    image = plan.image(version.setup_key)
     now = time.time()
     experiment = replace(
         experiment, versions=(replace(version, image=image),), created_at=now, resumed_at=now

@@ -133,7 +133,7 @@ def _stored(bucket: Bucket, trial: int) -> dict[str, tuple[str, int]]:
     if (head := commits.head(bucket, trial)) and head.kept:
         for file in commits.read(bucket, trial, head.kept[-1].number).files:
             found[f"checkpoint/{file.name}"] = file.key, file.size
-    for prefix in (layout.outputs(trial, first_node) for first_node in (False, True)):
+    for prefix in layout.all_outputs(trial):
         for key, size in bucket.sizes(prefix).items():
             found[f"outputs{key.removeprefix(prefix)}"] = key, size
     return found

@@ -25,6 +25,8 @@ FORMAT = 1
 CHUNK = 8 * 2**20
 CHUNKS_IN_FLIGHT = 4
 MAX_PARTS = 9_000  # S3 allows 10,000
+# Between tries, for as long as a role that was made a moment ago may take to work everywhere.
+PAUSES = (1, 2, 4, 8, 15, 30, 60, 60, 60, 60)
 
 T = TypeVar("T")
 
@@ -154,10 +156,14 @@ def inside(folder: Path, name: str) -> Path:
     return folder / name
 
 
+def local_folder(url: str) -> Path | None:
+    return Path(unquote(urlsplit(url).path)) if url.startswith("file://") else None
+
+
 def open_bucket(address: BucketAddress) -> Bucket:
+    if folder := local_folder(address.url):
+        return Bucket(LocalStore(folder, mkdir=True), address.url)
     url = urlsplit(address.url)
-    if url.scheme == "file":
-        return Bucket(LocalStore(Path(unquote(url.path)), mkdir=True), address.url)
     retries: RetryConfig = {"max_retries": 4, "retry_timeout": timedelta(seconds=20)}
     # The timeout goes in as configuration: `client_options` would discard the environment's.
     options: dict[str, Any] = {"retry_config": retries, "timeout": "120s"}

@@ -55,3 +55,8 @@ def board(trial: int, generation: int) -> str:
 def outputs(trial: int, first_node: bool) -> str:
     """Node 0's outputs lie apart from the others', so that they win a clash of names."""
     return f"trials/{trial}/outputs/{'first' if first_node else 'others'}"
+
+
+def all_outputs(trial: int) -> list[str]:
+    """In a clash of names, the later wins."""
+    return [outputs(trial, first_node=False), outputs(trial, first_node=True)]

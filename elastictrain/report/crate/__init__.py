@@ -58,7 +58,7 @@ def _fill(
         if packages := bucket.get(layout.packages(version.setup_key)):
             (folder / places.packages(experiment, version)).write_bytes(packages)
     for trial in history.trials:
-        prefixes = [layout.outputs(trial.number, first_node) for first_node in (False, True)]
+        prefixes = layout.all_outputs(trial.number)
         transfer.download_folder(bucket, prefixes, folder / places.outputs(history, trial.number))
     settings = writing.written(_portable(sharing.spec), places.code(experiment, experiment.version))
     (folder / places.SPEC).write_text(settings, encoding="utf-8")
