@@ -26,8 +26,8 @@ from elastictrain.report.dashboard import server
 from tests.report.past import Past
 
 READ_ALL = (
-    "import sys; from elastictrain.ledger import Ledger; ledger = Ledger(sys.argv[1]); "
-    "ledger.series(ledger.history(sys.argv[2]).trials[0], 'loss')"
+    "import sys; from elastictrain.ledger import Ledger; "
+    "Ledger(sys.argv[1]).database.execute('SELECT step, time, value FROM metrics').fetchall()"
 )
 
 

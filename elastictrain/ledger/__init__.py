@@ -1,6 +1,5 @@
 """The local SQLite ledger: the only SQL."""
 
-import math
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -109,9 +108,10 @@ class Ledger:
 
     def history(self, experiment: str) -> History:
         mine = "WHERE experiment = ? ORDER BY rowid"
+        record = self.experiment(experiment)  # first: if it is at rest, all the rest is final
         machines = self._select(Node, mine, experiment)
         return History(
-            self.experiment(experiment),
+            record,
             tuple(self._select(Trial, mine, experiment)),
             tuple(node for node in machines if node.role == "node"),
             tuple(self._select(Generation, mine, experiment)),
@@ -157,7 +157,7 @@ class Ledger:
     def add_metrics(self, generation: Generation, reports: Iterable[Progress]) -> None:
         trial = generation.experiment, generation.trial
         with self.transaction():
-            self.database.conn.executemany(
+            self.database.executemany(
                 "INSERT OR REPLACE INTO metrics VALUES (?, ?, ?, ?, ?, ?, ?)",
                 (
                     (*trial, name, report.step, generation.number, report.time, value)
@@ -173,15 +173,6 @@ class Ledger:
             "WHERE experiment = ? AND trial = ? AND generation < ? AND step > ?",
             [generation.experiment, generation.trial, generation.number, step],
         )
-
-    def series(self, trial: Trial, name: str) -> list[tuple[int, float, float]]:
-        """Step, time and value, in order."""
-        rows = self.database.execute(
-            "SELECT step, time, value FROM metrics "
-            "WHERE experiment = ? AND trial = ? AND name = ? ORDER BY step",
-            [trial.experiment, trial.number, name],
-        )
-        return [(step, time, math.nan if value is None else value) for step, time, value in rows]
 
     def best_metric(self, trial: Trial, name: str, goal: str) -> float | None:
         best: float | None = self._value(

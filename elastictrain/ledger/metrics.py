@@ -56,7 +56,7 @@ def points(ledger: Ledger, trial: Trial, name: str, after: float = -math.inf) ->
 
 def outline(ledger: Ledger, trial: Trial, name: str, width: int) -> Outline | None:
     """At most `width` spans. None if a rollback has just taken every value away."""
-    keys, run = (trial.experiment, trial.number, name), ledger.database.conn.execute
+    keys, run = (trial.experiment, trial.number, name), ledger.database.execute
     steps = [s for (s,) in run(f"SELECT step {_SERIES} ORDER BY step LIMIT ?", (*keys, width + 1))]
     newest = run(f"SELECT step, time, value {_SERIES} ORDER BY step DESC LIMIT 1", keys).fetchone()
     if not steps or not newest:

@@ -2,11 +2,10 @@
 
 import dataclasses
 import json
+import sqlite3
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, TypeVar
-
-from sqlite_utils import Database
 
 from elastictrain import codec
 from elastictrain.records import (
@@ -27,14 +26,15 @@ MOST_KNOWN = 5_000  # a long run fills the caches with rows that have changed si
 
 
 class Table:
-    def __init__(self, database: Database, kind: type) -> None:
+    def __init__(self, database: sqlite3.Connection, kind: type) -> None:
         self.name = "wishes" if kind is Wish else f"{kind.__name__.lower()}s"
-        columns = database.table(self.name).columns
-        self.keys = [column.name for column in columns if column.is_pk]
+        query = "SELECT name, type, pk FROM pragma_table_info(?) ORDER BY cid"
+        columns = database.execute(query, [self.name]).fetchall()
+        self.keys = [name for name, _, is_key in columns if is_key]
         self._kind = kind
         types = {field.name: field.type for field in dataclasses.fields(kind)}
-        self._types: dict[str, Any] = {column.name: types[column.name] for column in columns}
-        self._nested = {column.name for column in columns if column.type == "JSON_TEXT"}
+        self._types: dict[str, Any] = {name: types[name] for name, _, _ in columns}
+        self._nested = {name for name, declared, _ in columns if declared == "JSON_TEXT"}
         # Each pass of a supervisor reads all its rows, and few of them have changed.
         self.record = lru_cache(MOST_KNOWN)(self._record)
 

@@ -6,17 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from sqlite_utils import Database
-
 from elastictrain.errors import Failure
 
 MIGRATIONS = Path(__file__).with_name("migrations")
 VERSION = 1  # N.sql leads from version N - 1 to N
 
 
-def connect(path: Path | str) -> Database:
-    connection = sqlite3.connect(path, timeout=30, isolation_level=None)
-    database = Database(connection, execute_plugins=False)
+def connect(path: Path | str) -> sqlite3.Connection:
+    database = sqlite3.connect(path, timeout=30, isolation_level=None)
     if (found := _version(database)) > VERSION:
         raise Failure(
             f"{path} has format {found}, and this etrain reads up to {VERSION}. "
@@ -35,25 +32,25 @@ def connect(path: Path | str) -> Database:
 
 
 @contextmanager
-def transaction(database: Database) -> Iterator[None]:
+def transaction(database: sqlite3.Connection) -> Iterator[None]:
     """Takes the write lock at once, so that what is read inside stays true."""
-    if database.conn.in_transaction:
+    if database.in_transaction:
         yield
         return
-    database.conn.execute("BEGIN IMMEDIATE")
-    with database.conn:
+    database.execute("BEGIN IMMEDIATE")
+    with database:
         yield
 
 
-def _version(database: Database) -> int:
+def _version(database: sqlite3.Connection) -> int:
     return int(database.execute("PRAGMA user_version").fetchone()[0])
 
 
-def _enable_wal(database: Database) -> None:
+def _enable_wal(database: sqlite3.Connection) -> None:
     # Of two processes that try this together, SQLite refuses one without waiting.
     for attempts_left in reversed(range(100)):
         try:
-            database.enable_wal()
+            database.execute("PRAGMA journal_mode = WAL")
             return
         except sqlite3.OperationalError as error:
             if not attempts_left or error.sqlite_errorcode != sqlite3.SQLITE_BUSY:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from elastictrain import protocol
+from elastictrain.ledger import metrics
 from elastictrain.policy import search, verdicts
 from elastictrain.policy.world import World
 from elastictrain.protocol import Progress, Report
@@ -169,7 +170,7 @@ class Collecting:
         count = (cursor.values or 0) + len(values)
         next_rung = search.REDUCTION ** len(trial.rungs)
         if world.spec.search and (cursor.values is None or count >= next_rung):
-            series = ledger.series(trial, metric.name)
+            series = list(metrics.points(ledger, trial, metric.name))
             # A result stands, so that a report repeated after a resume counts once.
             ledger.change(trial, rungs=trial.rungs + search.rungs(series)[len(trial.rungs) :])
             count = len(series)

@@ -97,7 +97,7 @@ def test_three_two_one_and_three_nodes_train_as_one_undisturbed_node_does(cloud,
     assert all(seen == samples[n] for _, steps in generations for n, seen in steps.items())
     assert {n for _, steps in generations for n in steps} == samples.keys()
 
-    losses = etrain.ledger.series(run.history.trials[0], "loss")
+    losses = etrain.series(run.history.trials[0], "loss")
     assert [step for step, _, _ in losses] == list(samples)
 
     etrain("fetch", run.id, "latest")

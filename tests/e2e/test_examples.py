@@ -64,7 +64,7 @@ class Witnessed:
         assert [g.verdict for g in self.run.history.generations] == ["stopped", "succeeded"]
 
         etrain = self.run.user
-        scores = etrain.ledger.series(self.run.history.trials[0], metric)
+        scores = etrain.series(self.run.history.trials[0], metric)
         best_step, _, best = min(scores, key=lambda score: score[2])
         assert status["trials"][0]["metric"] == best
         assert etrain.json("fetch", self.run.id, "result", "--checkpoint=best")["step"] == best_step
@@ -131,7 +131,7 @@ def test_the_resnet_trains_with_accumulation_and_workers(etrain):
         EXAMPLES / "resnet/exp.yaml", nodes=1, micro_batch_size=8, workers=1, **sizes
     )
     assert run.wait()["step"] == 6
-    scores = etrain.ledger.series(run.history.trials[0], "val_accuracy")
+    scores = etrain.series(run.history.trials[0], "val_accuracy")
     assert [step for step, _, _ in scores] == [3, 6]
     etrain("fetch", run.id, "result")
     saved = torch.load(etrain.folder / "result/checkpoint.pt")

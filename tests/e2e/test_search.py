@@ -70,7 +70,7 @@ def test_a_search_survives_preemptions_and_a_killed_supervisor(cloud, etrain):
     assert [logs.count(f"x {x} starts at 0") for x in (1, 2, 4, 5)] == [1, 1, 1, 1]
     assert "x 1 starts at 2" in run.logs("--trial", 0) and "x 2" not in run.logs("--trial", 0)
     for trial in run.history.trials[:2]:
-        assert [step for step, _, _ in etrain.ledger.series(trial, "score")] == list(range(1, 17))
+        assert [step for step, _, _ in etrain.series(trial, "score")] == list(range(1, 17))
 
     board = etrain("status", run.id).stdout
     assert board.index("x=5") < board.index("x=4") < board.index("x=1") < board.index("x=3")

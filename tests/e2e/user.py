@@ -12,7 +12,7 @@ from pathlib import Path
 import yaml
 
 from elastictrain.home import Home
-from elastictrain.ledger import Ledger
+from elastictrain.ledger import Ledger, metrics
 from elastictrain.storage.bucket import open_bucket
 from elastictrain.supervisor import control
 from provisioners.local import keeper
@@ -88,6 +88,9 @@ class User:
         options = ["--cloud", self.cloud, "--yes", "--detach", *(f"--set={one}" for one in sets)]
         reply = self.json("launch", file or self.project(), *options, *arguments, env=env)
         return Run(self, reply["id"])
+
+    def series(self, trial, name):
+        return list(metrics.points(self.ledger, trial, name))
 
     def diagnosis(self):
         lines = []

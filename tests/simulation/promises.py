@@ -16,12 +16,12 @@ _ON_PURPOSE = (None, Cause.RELEASED)
 class Promises:
     def __init__(self, world):
         self._world, self._cloud, self._ledger = world, world.cloud, world.laptop.ledger
-        self._rows = self._ledger.database.conn.execute
+        self._rows = self._ledger.database.execute
 
     def before_launch(self, request):
         node = request.tags.node
         row = self._rows("SELECT sent_at FROM nodes WHERE id = ?", [node]).fetchone()
-        written = row and row[0] and not self._ledger.database.conn.in_transaction
+        written = row and row[0] and not self._ledger.database.in_transaction
         require(written, f"{node} was requested before the ledger said so")
 
     def after_launch(self, instance):
