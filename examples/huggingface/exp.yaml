@@ -3,7 +3,7 @@ name: huggingface
 run: >-
   train.py --model {model} --steps {steps} --save-every {save_every} --batch-size {batch_size}
   --length {length}
-setup: python -c 'import accelerate, transformers' 2>/dev/null || pip install accelerate transformers
+setup: pip install accelerate transformers
 params:
   model: distilbert/distilgpt2
   steps: 200

@@ -1,7 +1,7 @@
 # Lightning. One callback makes it save when a node gets notice.
 name: lightning
 run: train.py --steps {steps} --save-every {save_every} --pace {pace}
-setup: python -c 'import lightning' 2>/dev/null || pip install lightning
+setup: pip install lightning
 env: {OMP_NUM_THREADS: "1"}   # the model is too small for more
 params:
   steps: 600

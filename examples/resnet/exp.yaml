@@ -6,7 +6,7 @@ run: >-
   train.py --folder {folder} --patterns {patterns} --depth {depth} --width {width} --size {size}
   --epochs {epochs} --batch-size {batch_size} --micro-batch-size {micro_batch_size} --lr {lr}
   --workers {workers}
-setup: python -c 'import PIL' 2>/dev/null || pip install pillow
+setup: pip install pillow
 params:
   folder: patterns        # or a path that holds train/CLASS/* and val/CLASS/*
   patterns: 1024          # how many pictures to draw
