@@ -13,7 +13,7 @@ from elastictrain.cli import cleaning, planning, shelf, submitting, wishes
 from elastictrain.cli.common import Desk, interrupt_on_signals, print_json
 from elastictrain.cli.planning import Plan
 from elastictrain.errors import BadInput, Failure
-from elastictrain.records import Experiment, Node, State
+from elastictrain.records import Cause, Experiment, Node, NodeState, State
 from elastictrain.report import logs, status, text
 from elastictrain.spec import Spec
 from elastictrain.spec.models import Limits
@@ -156,8 +156,10 @@ def _set_up(desk: Desk, experiment: Experiment) -> Node:
 def _bake(desk: Desk, plan: Plan, node: Node, name: str, key: str, setup_key: str) -> BakedImage:
     # A supervisor would take a scrubbed node for lost, and end it in mid-bake.
     with _without_supervisor(desk, node.experiment):
-        # If this process dies, the next supervisor has only to release the node.
-        desk.ledger.change(desk.ledger.experiment(node.experiment), wanted=State.CANCELLED)
+        # The next supervisor has only to release the node, and need not wait for its dead agent.
+        with desk.ledger.transaction():
+            desk.ledger.change(desk.ledger.experiment(node.experiment), wanted=State.CANCELLED)
+            desk.ledger.change(node, state=NodeState.TERMINATING, cause=Cause.RELEASED)
         with desk.console.status("Removing keys, logs and secrets"):
             _scrub(desk, plan, node, setup_key)
         assert node.machine
