@@ -164,6 +164,7 @@ class Generation:
         self._saver = saver
         ranks = self._start_ranks(workdir, folder, outputs.path)
         saver.disturbed, self._halting.restoring = ranks.disturbed, False
+        self._output.ranks_exited = ranks.exited
         secrets = self._environment.secrets.values()
         watch = Watch(self._home, ranks, script, folder, self._halting, secrets)
         with ThreadPoolExecutor(2) as pool:

@@ -110,6 +110,7 @@ class Output:
         self._shown_at = dict.fromkeys(files, time.monotonic())
         self._secrets, self._journals = secrets, journals
         self.read_first_rank: Callable[[str, float], None] | None = None
+        self.ranks_exited: Callable[[], bool] = lambda: False
         self._allowance, self._allowed_at = float(BURST_BYTES), time.monotonic()
         self._copying = threading.Lock()
         self._closing = threading.Event()
@@ -166,6 +167,8 @@ class Output:
 
     def _store(self, rank: int | None, tail: Tail, closing: bool) -> None:
         lines = tail.read()
+        if rank is None and (lines or closing) and self.ranks_exited():
+            return  # all that torchrun still says is a stack trace, when node 0's has gone first
         if tail.rest and closing and not tail.behind:
             lines.append(tail.rest)
             tail.rest = b""

@@ -73,7 +73,7 @@ class Ranks:
         if assignment.launcher == "torchrun":
             self._launcher = spare.take()
             job = {"workdir": str(workdir), "variables": variables, "output": str(output)}
-            line = json.dumps(job | {"arguments": [*_options(assignment), *shim]})
+            line = json.dumps(job | {"arguments": [*_options(assignment, folder), *shim]})
             assert self._launcher.stdin
             with suppress(BrokenPipeError), self._launcher.stdin as orders:
                 orders.write(f"{line}\n".encode())
@@ -104,6 +104,9 @@ class Ranks:
     def started(self) -> bool:
         return any((self._folder / f"pid-{rank}").exists() for rank in self._ranks)
 
+    def exited(self) -> bool:
+        return len(self.exits()) == len(self._ranks)
+
     def disturbed(self) -> bool:
         """Whether a rank has ended, or is about to, at a moment that it may not have chosen."""
         exits = self.exits()
@@ -127,7 +130,7 @@ class Ranks:
         processes.kill_marked(str(self._folder))
 
 
-def _options(assignment: Assignment) -> list[str]:
+def _options(assignment: Assignment, folder: Path) -> list[str]:
     return [
         f"--nnodes={assignment.nodes}",
         f"--node-rank={assignment.rank}",
@@ -136,6 +139,7 @@ def _options(assignment: Assignment) -> list[str]:
         f"--master-port={assignment.master_port}",
         f"--rdzv-id=etrain-{assignment.trial}-{assignment.generation}",
         f"--rdzv-conf=timeout={GATHER_SECONDS}",
+        f"--log-dir={folder / 'torchrun'}",  # or each start would leave a folder in /tmp
         "--max-restarts=0",
         "--no-python",
         "--",

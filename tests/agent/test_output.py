@@ -27,6 +27,18 @@ def test_lines_are_stored_as_a_terminal_would_leave_them(bucket, tmp_path):
     assert list(last_lines(path, ["key one\ntwo!"])) == expected
 
 
+def test_the_launcher_is_not_heard_once_its_ranks_have_exited(bucket, tmp_path):
+    (launcher := tmp_path / "launcher").write_text("starting\n")
+    (rank := tmp_path / "rank").touch()
+    carrying = Output({None: launcher, 0: rank}, (), Journal(bucket, "log"))
+    carrying.catch_up()
+    carrying.ranks_exited = lambda: True
+    launcher.write_text("starting\nframe #0: c10::Error\n")
+    rank.write_text("done\n")
+    carrying.close()
+    assert [LogLine.decode(line).text for line in stored(bucket)] == ["starting", "done"]
+
+
 def test_a_flood_is_cut_to_its_beginning_and_its_end_and_says_so(bucket, tmp_path, monkeypatch):
     monkeypatch.setattr(output, "BURST_BYTES", 2 * 2**20)
     monkeypatch.setattr(output, "BYTES_A_SECOND", 0)
