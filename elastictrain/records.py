@@ -211,6 +211,10 @@ class Node:
         return self.state not in (NodeState.TERMINATING, NodeState.TERMINATED)
 
     @property
+    def lost(self) -> bool:
+        return self.cause in (Cause.PREEMPTED, Cause.SILENT)
+
+    @property
     def usable(self) -> bool:
         return self.alive and self.cause is None
 
@@ -365,7 +369,7 @@ class History:
 
     @property
     def preemptions(self) -> int:
-        return sum(node.cause in (Cause.PREEMPTED, Cause.SILENT) for node in self.nodes)
+        return sum(node.lost for node in self.nodes)
 
     def work_left(self, size: int) -> tuple[float, float] | None:
         """Seconds of training on `size` nodes: those left, and those of the whole run."""

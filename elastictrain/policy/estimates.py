@@ -67,7 +67,7 @@ def seconds_between_losses(nodes: Iterable[Node], generation: Generation) -> flo
     for node in nodes:
         if node.ended_at and node.ended_at <= generation.began_at:
             held += node.billed_seconds(node.ended_at)
-            losses += node.cause in (Cause.PREEMPTED, Cause.SILENT)
+            losses += node.lost
     return held / losses / len(generation.nodes)
 
 

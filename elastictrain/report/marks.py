@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from elastictrain.records import Cause, History, Node, Trial, Verdict
+from elastictrain.records import History, Trial, Verdict
 
 
 @dataclass(frozen=True)
@@ -12,14 +12,10 @@ class Mark:
     step: int
 
 
-def is_lost(node: Node) -> bool:
-    return node.cause in (Cause.PREEMPTED, Cause.SILENT)
-
-
 def preemptions(history: History) -> list[Mark]:
     """The step at which each loss of a node interrupted a trial, if its script tells steps."""
     marks = []
-    for node in filter(is_lost, history.nodes):
+    for node in (node for node in history.nodes if node.lost):
         last = {g.trial: g for g in history.generations if node.id in g.nodes}
         for g in last.values():
             # Where the node went on to other trials, this one was not hit.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from elastictrain.records import History, Node
-from elastictrain.report import marks, text
+from elastictrain.report import text
 from elastictrain.report.status import rented
 
 
@@ -50,7 +50,7 @@ def _lane(history: History, node: Node, now: float) -> Lane:
         for s in _stretches(history, node, end)
         if s.start < min(s.end, end)
     ]
-    lost_at = node.ended_at if marks.is_lost(node) else None
+    lost_at = node.ended_at if node.lost else None
     return Lane(node.id, offer.market, ", ".join(filter(None, facts)), stretches, lost_at)
 
 
