@@ -25,7 +25,7 @@ class User:
     def __init__(self, folder):
         self.folder = folder
         self.home = Home(folder / "home")
-        self.home.path.mkdir()
+        self.home.path.mkdir(exist_ok=True)
         self.ledger = Ledger(self.home.ledger)
         self.env = {"ETRAIN_HOME": str(self.home.path), "COLUMNS": "80"}
         self.cloud = "local"

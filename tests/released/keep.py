@@ -1,0 +1,111 @@
+"""Keep what this version offers and stores, for every later one to be tested against.
+
+python -m tests.released.keep    # before a release; what is kept never changes afterwards
+"""
+
+import shutil
+import sys
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+import typer
+
+from elastictrain import cli
+from elastictrain.spec import config, keys
+from elastictrain.storage import layout
+from tests.e2e.user import User
+
+HERE = Path(__file__).parent
+SCRIPT = HERE.parent / "e2e" / "fitting.py"
+BUCKET = "bucket"
+ANSWERS = ("status", "cost", "metrics", "logs")
+
+
+def offered():
+    """The names that a user's program can hold."""
+    from elastictrain.train.run import Run
+    from elastictrain.train.step import Step
+
+    cli.register(cli.COMMANDS)
+    commands = dict(typer.main.get_command(cli.app).commands)
+    commands |= {f"image {name}": one for name, one in commands.pop("image").commands.items()}
+    names = [f"etrain {name}" for name in commands]
+    for name, command in commands.items():
+        options = [option for parameter in command.params for option in parameter.opts]
+        names += [f"etrain {name} {option}" for option in options if option.startswith("-")]
+    names += [f"exp.yaml {key}" for key in keys.KEYS]
+    names += [f"config.toml {t}.{key}" for t, table in config.TABLES.items() for key in table]
+    for kind in (Run, Step):
+        names += [f"{kind.__name__}.{name}" for name in vars(kind) if not name.startswith("_")]
+    return sorted(names)
+
+
+def answers(etrain, identity):
+    return {name: etrain(name, identity, "--json").stdout for name in ANSWERS}
+
+
+def rewrite(folder, replacements):
+    for path in (path for path in folder.rglob("*") if path.is_file()):
+        if (data := path.read_bytes()).isascii():
+            for old, new in replacements.items():
+                data = data.replace(old.encode(), new.encode())
+            path.write_bytes(data)
+
+
+def places(folder):
+    return {"@PYTHON@": sys.executable, "@FOLDER@": str(folder)}
+
+
+def pause_an_experiment(etrain):
+    """The library on two nodes, with uploaded data and a price, after one preemption."""
+    (etrain.folder / "notes.txt").write_text("uploaded")
+    (etrain.home.path / "config.toml").write_text("[local]\nprice_per_hour = 1.0\n")
+    file = etrain.project(
+        SCRIPT.read_text(),
+        launcher="torchrun",
+        python=sys.executable,
+        storage=(etrain.folder / BUCKET).as_uri(),
+        data={"notes.txt": "../notes.txt"},
+        env={"RECORD": str(etrain.folder / "record")},
+        params={"steps": 1000, "pace": 0.5},
+        checkpoint={"every": "3 steps"},
+        metric={"name": "score", "goal": "min"},
+        limits={"budget": 5},
+    )
+    run = etrain.launch(file, nodes=2)
+    first = run.training()
+    etrain("preempt", run.id, "--node", 1, "--notice", "0s")
+    run.training(after=first)
+    etrain("pause", run.id)
+    run.kill_supervisor()
+    run.bucket.delete([layout.AGENT])  # a copy of this version's source, which git has
+    return run.id
+
+
+def main():
+    kept = HERE / version("elastictrain")
+    kept.mkdir()
+    with tempfile.TemporaryDirectory(prefix="etrain-") as folder:
+        etrain = User(Path(folder))
+        try:
+            identity = pause_an_experiment(etrain)
+            for name, text in answers(etrain, identity).items():
+                (kept / f"{name}.json").write_text(text)
+            etrain("fetch", identity, "fetched")
+        finally:
+            etrain.close()
+        shutil.copy(etrain.folder / "fetched/checkpoint.pt", kept)
+        shutil.copytree(etrain.folder / BUCKET, kept / BUCKET)
+        database = etrain.ledger.database
+        (number,) = database.execute("PRAGMA user_version").fetchone()
+        dump = [*database.iterdump(), f"PRAGMA user_version = {number};\n"]
+        (kept / "ledger.sql").write_text("\n".join(dump))
+    (kept / "offered.txt").write_text("".join(f"{name}\n" for name in offered()))
+    rewrite(kept, {path: mark for mark, path in places(etrain.folder).items()})
+    rewrite(kept, {sys.prefix: "venv"})  # in a traceback
+    print(f"Commit {kept}")
+
+
+if __name__ == "__main__":
+    main()
