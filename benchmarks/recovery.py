@@ -76,7 +76,8 @@ def main():
     show("Sudden loss: etrain", sudden, cold)
     show("Sudden loss: elastic torchrun, tuned", elastic_torchrun(tuned=True), cold)
     show("Sudden loss: elastic torchrun, default", elastic_torchrun(tuned=False), cold)
-    pause, trained = etrain_loses_a_node(notice=120)
+    notices = [etrain_loses_a_node(notice=120) for _ in range(REPEATS)]
+    pause, trained = map(median, zip(*notices, strict=True))
     show(f"A notice, and a replacement in {REPLACEMENT_SECONDS} s: etrain's pause", pause, cold)
     show("    trained during the notice", trained)
     show("Launch to first step, simulated AWS, baked image", launch_to_first_step(), cold)
