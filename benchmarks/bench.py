@@ -106,14 +106,15 @@ def kill(*launchers):
         launcher.wait()
 
 
-def cold_torchrun():
-    """Seconds from starting a static torchrun on two nodes to its first step."""
+def cold_torchrun(nodes=2, ranks=1):
+    """Seconds from starting a static torchrun to its first step."""
     with scratch() as folder:
         steps, began = Steps(folder), time.time()
-        common = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-        launchers = [torchrun(steps, *common, f"--node-rank={rank}") for rank in range(2)]
+        common = [f"--nnodes={nodes}", f"--nproc-per-node={ranks}"]
+        common += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+        launchers = [torchrun(steps, *common, f"--node-rank={rank}") for rank in range(nodes)]
         try:
-            return steps.first(2) - began
+            return steps.first(nodes * ranks) - began
         finally:
             kill(*launchers)
 

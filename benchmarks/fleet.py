@@ -27,20 +27,20 @@ def memory(name):
 
 
 def torchrun(name):
+    cold = bench.cold_torchrun(NODES, RANKS)
+    show(f"A cold static torchrun on {NODES * RANKS} ranks", cold, cold)
     with bench.simulated_cloud(name) as cloud, bench.user(name) as etrain:
         steps, began = Steps(etrain.folder), time.time()
         resources = {"nodes": NODES, "procs_per_node": RANKS}
         file = bench.project(etrain, steps, resources=resources, checkpoint={"every": "10 steps"})
         run = etrain.launch(file)
-        show(
-            f"Launch to the first step on {NODES * RANKS} ranks", steps.first(NODES * RANKS) - began
-        )
+        show("Launch to the first step", steps.first(NODES * RANKS) - began, cold)
         [first] = run.until(lambda h: [g for g in h.generations if g.reached], PATIENCE)
         for node in first.nodes[:: NODES // LOST]:
             cloud.preempt(node, notice=0)
         second = run.until(lambda history: history.generations[1:], PATIENCE)[0]
         resumed_at = steps.first(NODES * RANKS, after=second.began_at)
-        show(f"The pause after losing {LOST} nodes", steps.pause_before(resumed_at))
+        show(f"The pause after losing {LOST} nodes", steps.pause_before(resumed_at), cold)
         etrain.gate.touch()
         run.until(lambda history: history.experiment.at_rest, PATIENCE)
         status = run.wait()
