@@ -4,6 +4,7 @@ The public surface is `init`, the `Run` that it returns, and the `ElasticCallbac
 `elastictrain.huggingface` and of `elastictrain.lightning`. Everything else is internal.
 """
 
+import gc
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -14,7 +15,15 @@ __all__ = ["init"]
 
 def init() -> "Run":
     """Join the other ranks and return this process's run, under python, torchrun or etrain."""
-    # Imported late, because the command line and the agent run where there is no torch.
-    from elastictrain.train.run import current_run
+    # Every restart waits for these imports, of which a quarter would go to futile collections.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        # Late, because the command line and the agent run where there is no torch.
+        import torch._dynamo  # noqa: F401 (DDP and every optimizer would import it)
 
+        from elastictrain.train.run import current_run
+    finally:
+        if collecting:
+            gc.enable()
     return current_run()
