@@ -4,7 +4,9 @@ python -m benchmarks.recovery
 """
 
 import time
-from statistics import median
+from functools import partial
+from itertools import pairwise
+from statistics import mean, median
 
 from benchmarks import bench
 from benchmarks.bench import Steps, show
@@ -56,31 +58,44 @@ def etrain_loses_a_node(notice):
         return pause, resumed_at - pause - warned_at
 
 
-def launch_to_first_step():
-    with bench.simulated_cloud("aws"), bench.user("aws") as etrain:
-        steps, times = Steps(etrain.folder), []
-        file = bench.project(etrain, steps, resources={"nodes": 2})
-        etrain("image", "build", file, "--cloud", "aws", "--yes")
-        for _ in range(REPEATS):
-            began = time.time()
-            run = etrain.launch(file)
-            times.append(steps.first(2, after=began) - began)
-            etrain("cancel", run.id)
-        return median(times)
+def launch_to_first_step(etrain, steps, file):
+    began = time.time()
+    run = etrain.launch(file)
+    seconds = steps.first(2, after=began) - began
+    etrain("cancel", run.id)
+    return seconds
+
+
+def compare(name, work, repeats=REPEATS):
+    """Each try lies between two cold starts, because a shared machine's speed drifts."""
+    colds, times = [bench.cold_torchrun()], []
+    for _ in range(repeats):
+        times.append(work())
+        colds.append(bench.cold_torchrun())
+    ratios = [seconds / mean(pair) for seconds, pair in zip(times, pairwise(colds), strict=True)]
+    show(name, median(times), median(times) / median(ratios))
+    print(f"    {min(ratios):.2f} to {max(ratios):.2f} × a cold start of {median(colds):.2f} s")
 
 
 def main():
-    cold = median(bench.cold_torchrun() for _ in range(REPEATS))
-    show("A cold static torchrun", cold, cold)
-    sudden = median(etrain_loses_a_node(notice=0)[0] for _ in range(REPEATS))
-    show("Sudden loss: etrain", sudden, cold)
-    show("Sudden loss: elastic torchrun, tuned", elastic_torchrun(tuned=True), cold)
-    show("Sudden loss: elastic torchrun, default", elastic_torchrun(tuned=False), cold)
-    notices = [etrain_loses_a_node(notice=120) for _ in range(REPEATS)]
-    pause, trained = map(median, zip(*notices, strict=True))
-    show(f"A notice, and a replacement in {REPLACEMENT_SECONDS} s: etrain's pause", pause, cold)
-    show("    trained during the notice", trained)
-    show("Launch to first step, simulated AWS, baked image", launch_to_first_step(), cold)
+    trained = []
+
+    def pause_for_a_notice():
+        pause, seconds = etrain_loses_a_node(notice=120)
+        trained.append(seconds)
+        return pause
+
+    compare("Sudden loss: etrain", lambda: etrain_loses_a_node(notice=0)[0])
+    compare("Sudden loss: elastic torchrun, tuned", lambda: elastic_torchrun(tuned=True), 1)
+    compare("Sudden loss: elastic torchrun, default", lambda: elastic_torchrun(tuned=False), 1)
+    compare(f"A notice, and a replacement in {REPLACEMENT_SECONDS} s", pause_for_a_notice)
+    show("    trained during the notice", median(trained))
+    with bench.simulated_cloud("aws"), bench.user("aws") as etrain:
+        steps = Steps(etrain.folder)
+        file = bench.project(etrain, steps, resources={"nodes": 2})
+        etrain("image", "build", file, "--cloud", "aws", "--yes")
+        launch = partial(launch_to_first_step, etrain, steps, file)
+        compare("Launch to first step, simulated AWS, baked image", launch)
 
 
 if __name__ == "__main__":
