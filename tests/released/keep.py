@@ -3,6 +3,8 @@
 python -m tests.released.keep    # before a release; what is kept never changes afterwards
 """
 
+import inspect
+import re
 import shutil
 import sys
 import tempfile
@@ -11,9 +13,9 @@ from pathlib import Path
 
 import typer
 
+import elastictrain
 from elastictrain import cli
 from elastictrain.spec import config, keys
-from elastictrain.storage import layout
 from tests.e2e.user import User
 
 HERE = Path(__file__).parent
@@ -37,7 +39,9 @@ def offered():
     names += [f"exp.yaml {key}" for key in keys.KEYS]
     names += [f"config.toml {t}.{key}" for t, table in config.TABLES.items() for key in table]
     for kind in (Run, Step):
-        names += [f"{kind.__name__}.{name}" for name in vars(kind) if not name.startswith("_")]
+        members = {*vars(kind), *re.findall(r"self\.(\w+)", inspect.getsource(kind.__init__))}
+        names += [f"{kind.__name__}.{name}" for name in members if not name.startswith("_")]
+    names += [f"elastictrain.{name}" for name in elastictrain.__all__]
     return sorted(names)
 
 
@@ -79,7 +83,6 @@ def pause_an_experiment(etrain):
     run.training(after=first)
     etrain("pause", run.id)
     run.kill_supervisor()
-    run.bucket.delete([layout.AGENT])  # a copy of this version's source, which git has
     return run.id
 
 

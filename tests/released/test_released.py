@@ -8,8 +8,6 @@ from contextlib import closing
 import pytest
 import torch
 
-from elastictrain.storage import layout
-from elastictrain.supervisor import kit
 from tests.e2e.user import Run, User
 from tests.released import keep
 
@@ -58,7 +56,7 @@ def test_a_paused_experiment_reads_the_same_and_resumes(etrain):
     old, new = (torch.load(etrain.folder / place / "checkpoint.pt") for place in (".", "fetched"))
     torch.testing.assert_close(new["model"], old["model"], rtol=0, atol=0)
 
-    run.bucket.put(layout.AGENT, kit.agent_archive())
+    # Its nodes run the agent and the library that the release pinned in the bucket.
     changes = [f"--set=params.steps={step + 2}", "--set=resources.nodes=1"]
     assert f"resumed from step {step} " in etrain("resume", run.id, *changes).stdout
     assert run.wait()["step"] == step + 2
