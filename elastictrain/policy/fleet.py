@@ -11,7 +11,7 @@ REQUEST_SECONDS = 600.0  # after which a request without an answer is given up
 UNSENT_SECONDS = 60.0  # and one that cannot be sent is made afresh
 UNREACHED_SECONDS = 60.0  # for an order to stop to reach a node
 UNHEEDED_SECONDS = 1800.0  # and for the node to carry it out
-SCARCE_SECONDS = 3600.0  # after a refusal, in which a node that is let go may not be had again
+SCARCE_SECONDS = 3600.0  # after a refusal or a loss, a node that is let go may not be had again
 FAILED_BOOTS = 3  # in a row, for each node of the smallest group
 SILENT_LOSSES = 5  # in a row, with no checkpoint between them
 
@@ -111,6 +111,9 @@ def _hoarders(world: World, placement: Placement) -> list[Node]:
     if not (offer and 0 < len(held) < size) or world.missing_secrets or verdicts.may_be_done(world):
         return []
     if any(offers.covers(r, offer) and world.now - r.time < SCARCE_SECONDS for r in world.refusals):
+        return []
+    losses = [node.ended_at or world.now for node in world.history.nodes if node.lost]
+    if world.spec.limits.deadline or any(world.now - at < SCARCE_SECONDS for at in losses):
         return []
     billing = {node.id for node in world.history.billing}
     beside = money.life(world, offer, size - len(held), billing - {node.id for node in held})

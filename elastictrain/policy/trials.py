@@ -16,7 +16,11 @@ def advance(world: World) -> list[Action]:
     if spec.search.early_stopping == "asha":
         losers = search.outpaced({trial.number: trial.rungs for trial in trials}, goal)
         # One whose generation is over may have reached its end, which no rule takes back.
-        over = {g.trial for g in world.history.open_generations if verdicts.is_over(world, g)}
+        over = {
+            g.trial
+            for g in world.history.open_generations
+            if verdicts.is_over(world, g) or (g.steps and g.steps.last == g.steps.total)
+        }
         if dropped := [t for t in trials if t.active and t.number in losers - over]:
             return [Drop(trial) for trial in dropped]
     if len(world.active_trials) < spec.search.parallel and len(trials) < planned(world):

@@ -79,6 +79,16 @@ def test_a_node_that_holds_a_newcomers_share_makes_way(hours_held, training, ref
     assert gist(decide(grown)) == expected
 
 
+@pytest.mark.parametrize(
+    ("others", "limits"),
+    [([gone("b", Cause.PREEMPTED, prices=KNOWN_PRICES)], {}), ([], {"deadline": 100 * HOUR})],
+)
+def test_no_node_makes_way_just_after_a_preemption_or_under_a_deadline(others, limits):
+    first = node("a", rank=0, expires_at=NOW + 7 * HOUR, prices=KNOWN_PRICES)
+    grown = world([first, *others], [generation()], (1, 2), {"budget": 10.1} | limits)
+    assert not {SHARING, "Release a"} & set(gist(decide(grown)))
+
+
 @pytest.mark.parametrize(("last_sign", "expected"), [(0, ["Conclude paused"]), (7 * HOUR, [])])
 def test_a_node_that_may_be_long_gone_does_not_exhaust_the_budget(last_sign, expected):
     nodes = [node("a", age=8 * HOUR, rank=0, seen_at=NOW - last_sign)]

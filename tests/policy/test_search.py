@@ -1,14 +1,19 @@
 import math
 import statistics
 import sys
+from dataclasses import replace
 from itertools import product
 
 import pytest
 
 from elastictrain.errors import BadInput
 from elastictrain.policy.search import check_installed, outpaced, rungs, suggest
-from elastictrain.records import Rung
+from elastictrain.policy.trials import advance
+from elastictrain.policy.world import Drop
+from elastictrain.protocol import Steps
+from elastictrain.records import Rung, Trial, TrialState
 from elastictrain.spec import Dimension, Search
+from tests.policy.worlds import generation, node, world
 
 NAN = math.nan
 SPACE = {
@@ -102,3 +107,17 @@ def test_trial_can_stop_at_a_later_rung():
 def test_trial_on_its_way_out_outpaces_nobody():
     arrived = {0: [Rung(1, 0), Rung(0.9, 5)], 1: [Rung(2, 1), Rung(0.1, 4)]}
     assert outpaced(arrived, "min") == {1}
+
+
+@pytest.mark.parametrize(("step", "dropped"), [(639, True), (640, False)])
+def test_trial_that_has_done_its_last_step_is_left_to_finish(step, dropped):
+    running = world([node("a")], [generation(steps=Steps(0, step, 640))])
+    loser = replace(running.history.trials[0], rungs=(Rung(2, 1),))
+    winner = Trial("x", 1, state=TrialState.SUCCEEDED, rungs=(Rung(1, 0),))
+    search = Search(method="random", space=SPACE, trials=2, parallel=1, early_stopping="asha")
+    running = replace(
+        running,
+        spec=running.spec.model_copy(update={"search": search}),
+        history=replace(running.history, trials=(loser, winner)),
+    )
+    assert advance(running) == [Drop(loser)] * dropped
