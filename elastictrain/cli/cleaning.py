@@ -72,7 +72,7 @@ def gc(desk: Desk, other: str | None, yes: bool, adopt: bool, storage: str | Non
     doomed = [find for find in finds if find.status == "orphan"]
     doomed += [find for find in foreign if find.resource.tags.ledger == other]
     if not desk.as_json:
-        _show(desk, finds, bool(errors))
+        _show(desk, finds, list(clouds))
     if desk.as_json and not yes:
         doomed = []
     if doomed:
@@ -128,7 +128,7 @@ def _as_json(find: Find) -> dict[str, object]:
     }
 
 
-def _show(desk: Desk, finds: list[Find], partial: bool) -> None:
+def _show(desk: Desk, finds: list[Find], searched: list[str]) -> None:
     rows = [
         [
             f.resource.tags.node,
@@ -141,8 +141,8 @@ def _show(desk: Desk, finds: list[Find], partial: bool) -> None:
     ]
     if rows:
         desk.show([text.table(["NODE", "WHAT", "ZONE", "AN HOUR>", "STATUS"], rows)])
-    elif not partial:
-        desk.say("No machine or disk of etrain's is billing.")
+    elif searched:
+        desk.say(f"No machine or disk of etrain's is billing on {' or '.join(searched)}.")
 
 
 def rm(desk: Desk, identity: str, yes: bool) -> None:

@@ -42,6 +42,8 @@ def scale(
     desk = Desk()
     experiment = resuming.scale(desk, identity, nodes)
     desk.say(f"{experiment.name} ({experiment.id}) is being resized to {nodes}.")
+    if experiment.settings["limits"]["budget"]:
+        desk.say("It grows only as far as what is left of `limits.budget` pays for.")
 
 
 def preempt(
