@@ -5,11 +5,11 @@ import shlex
 from pathlib import Path
 
 import pytest
-import typer
 import yaml
 
-from elastictrain import cli, spec
+from elastictrain import spec
 from elastictrain.report import status
+from tests.released import keep
 from tests.report.past import Past
 
 ROOT = Path(__file__).parents[1]
@@ -23,14 +23,7 @@ def blocks(page, language):
 
 @pytest.fixture(scope="module")
 def options():
-    """Each command's options, by its name."""
-    cli.register(cli.COMMANDS)
-    commands = dict(typer.main.get_command(cli.app).commands)
-    commands |= {f"image {name}": one for name, one in commands.pop("image").commands.items()}
-    return {
-        name: {option for parameter in one.params for option in parameter.opts if option[0] == "-"}
-        for name, one in commands.items()
-    }
+    return keep.command_options()
 
 
 @each_page

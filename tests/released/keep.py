@@ -24,18 +24,25 @@ BUCKET = "bucket"
 ANSWERS = ("status", "cost", "metrics", "logs")
 
 
+def command_options():
+    """Each command's options, by its name."""
+    cli.register(cli.COMMANDS)
+    commands = dict(typer.main.get_command(cli.app).commands)
+    commands |= {f"image {name}": one for name, one in commands.pop("image").commands.items()}
+    return {
+        name: {option for parameter in one.params for option in parameter.opts if option[0] == "-"}
+        for name, one in commands.items()
+    }
+
+
 def offered():
     """The names that a user's program can hold."""
     from elastictrain.train.run import Run
     from elastictrain.train.step import Step
 
-    cli.register(cli.COMMANDS)
-    commands = dict(typer.main.get_command(cli.app).commands)
-    commands |= {f"image {name}": one for name, one in commands.pop("image").commands.items()}
-    names = [f"etrain {name}" for name in commands]
-    for name, command in commands.items():
-        options = [option for parameter in command.params for option in parameter.opts]
-        names += [f"etrain {name} {option}" for option in options if option.startswith("-")]
+    names = []
+    for name, options in command_options().items():
+        names += [f"etrain {name}", *(f"etrain {name} {option}" for option in options)]
     names += [f"exp.yaml {key}" for key in keys.KEYS]
     names += [f"config.toml {t}.{key}" for t, table in config.TABLES.items() for key in table]
     for kind in (Run, Step):
