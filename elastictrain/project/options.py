@@ -46,13 +46,11 @@ def find(project: Project, source: Source) -> dict[str, Option]:
     """Return the options by name: the script's own, or else those of the first module with any."""
     if hydra := source.calls("hydra.main"):
         return {option.name: option for option in _hydra(project, hydra[0])}
-    declared = (list(_declared(module)) for module in source.modules)
-    found = next(filter(None, declared), [])
+    found = next(filter(None, (_of_module(source, module) for module in source.modules)), [])
     if source.calls(_DATACLASS_PARSERS):
         found += _dataclass_fields(source.script)
     if source.calls("HfArgumentParser|TrlParser"):  # those of TrainingArguments
         found += [Option(name, f"--{name}") for name in ("output_dir", "resume_from_checkpoint")]
-    found = found or list(_parameters(source)) or list(_globals(source))
     return {option.name: option for option in reversed(found)}
 
 
@@ -66,6 +64,11 @@ def given_in(options: dict[str, Option], words: Sequence[str]) -> dict[str, Opti
                 default = ast.Constant(value if equals else following)
                 given[option.name] = replace(option, default=default, required=False)
     return given
+
+
+def _of_module(source: Source, module: Module) -> list[Option]:
+    found = list(_declared(module)) or list(_parameters(source, module))
+    return found or list(_globals(module) if module is source.script else ())
 
 
 def _declared(module: Module) -> Iterator[Option]:
@@ -108,11 +111,11 @@ def _dataclass_fields(module: Module) -> Iterator[Option]:
                 yield Option(name, f"--{name}", default, default is None, is_switch)
 
 
-def _parameters(source: Source) -> Iterator[Option]:
+def _parameters(source: Source, module: Module) -> Iterator[Option]:
     """Read the function that is given to Fire or Typer."""
     for call in source.calls("Fire|typer.run"):
         function = dotted(call.argument(position=0) or call.node)
-        for node in call.module.nodes:
+        for node in module.nodes if call.module is module else ():
             if isinstance(node, ast.FunctionDef) and node.name == function:
                 for name, default in defaults(node).items():
                     option = Option(name, f"--{name}=", default, default is None)
@@ -130,10 +133,10 @@ def defaults(function: ast.FunctionDef) -> dict[str, ast.expr | None]:
     return {one.arg: default for one, default in pairs if one.arg != "self"}
 
 
-def _globals(source: Source) -> Iterator[Option]:
+def _globals(script: Module) -> Iterator[Option]:
     """Read a script that lets `--name=value` replace its global variables."""
-    lines = {call.name: call.node.lineno for call in reversed(source.script.calls)}
-    for node in source.script.tree.body if "globals" in lines else ():
+    lines = {call.name: call.node.lineno for call in reversed(script.calls)}
+    for node in script.tree.body if "globals" in lines else ():
         if isinstance(node, ast.Assign) and node.lineno < lines.get("exec", 0):
             yield Option(name := dotted(node.targets[0]), f"--{name}=", node.value)
 

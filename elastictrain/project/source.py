@@ -21,7 +21,7 @@ _FRAMEWORKS |= {"peft", "pytorch_lightning", "timm", "transformers", "trl"}
 class Module:
     """One parsed file. With a `problem`, it could not be parsed and is empty."""
 
-    def __init__(self, name: str, source: bytes) -> None:
+    def __init__(self, name: str, source: bytes, *, is_imported: bool = False) -> None:
         self.name, self.problem = name, ""
         try:
             with warnings.catch_warnings(action="ignore"):  # about the script's invalid escapes
@@ -32,6 +32,10 @@ class Module:
                 self.problem = "it is not UTF-8 text"
             elif line := getattr(error, "lineno", None):
                 self.problem = f"line {line}: {self.problem}"
+        for node in self.tree.body if is_imported else ():
+            match node:
+                case ast.If(ast.Compare(ops=[ast.Eq()]) as test) if "__main__" in strings(test):
+                    node.body = []  # an import does not run it
         self.nodes = list(ast.walk(self.tree))
         self._parents = {c: node for node in self.nodes for c in ast.iter_child_nodes(node)}
         calls = (Call(self, node) for node in self.nodes if isinstance(node, ast.Call))
@@ -101,14 +105,14 @@ class Source:
                 is_late = module is not self.script and node not in module.tree.body
                 is_optional = module in optional or is_late or module.is_conditional(node)
                 root, file = _locate(name, module.name, roots, code)
-                package = name.partition(".")[0]
+                package = _package(name)
                 if not file and package and not is_optional:
                     self.needed |= {package} - sys.stdlib_module_names
                 if file and root != roots[0]:
                     self.roots.add(root or ".")
                 is_new = file and all(file != known.name for known in self.modules)
                 if is_new and package not in _FRAMEWORKS and len(self.modules) < MAX_MODULES:
-                    self.modules.append(Module(file, project.read(file)))
+                    self.modules.append(Module(file, project.read(file), is_imported=True))
                     optional.update(self.modules[-1:] * is_optional)
 
     def uses(self, *packages: str) -> bool:
@@ -136,6 +140,11 @@ def dotted(node: ast.AST) -> str:
 def strings(tree: ast.AST) -> list[str]:
     constants = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
     return [value for value in constants if isinstance(value, str)]
+
+
+def _package(name: str) -> str:
+    """Return the package that importing `name` needs. torch does not install TensorBoard."""
+    return name.replace("torch.utils.tensorboard", "tensorboard").partition(".")[0]
 
 
 def _locate(name: str, importer: str, roots: tuple[str, ...], code: set[str]) -> tuple[str, str]:

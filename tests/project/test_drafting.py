@@ -41,6 +41,44 @@ def test_a_script_in_a_package_finds_its_imports(draft):
     assert (drafted["run"], drafted["env.PYTHONPATH"]) == ("-m pkg.train --out out", "src")
 
 
+PREPARES = """\
+import argparse, os, torch
+{}:
+    argparse.ArgumentParser().add_argument("stage")
+"""
+SETS_GLOBALS = """\
+import torch, prepare
+start = "scratch"
+keys = list(globals())
+exec(open("settings.py").read())
+if start == "resume":
+    torch.load("out/last.pt")
+loss.backward()
+torch.save(m, "out/last.pt")
+"""
+
+
+@pytest.mark.parametrize("head", ["if __name__ == '__main__'", "def main()"])
+def test_the_scripts_own_options_come_before_those_of_a_tool_that_it_imports(head, draft):
+    drafted = draft(SETS_GLOBALS, {"prepare.py": PREPARES.format(head)})
+    assert drafted["checkpoint.resume_args"] == "--start=resume" and not drafted.todo
+
+
+def test_what_an_imported_module_does_only_as_a_program_is_left_out(draft):
+    tool = PREPARES.format("if __name__ == '__main__'") + f"    {JOINS}; os.getenv('A_TOKEN')"
+    drafted = draft("import prepare\nloss.backward()", {"prepare.py": tool})
+    assert drafted["launcher"] == "python"
+    assert "STAGE" not in drafted.text and "A_TOKEN" not in drafted.text
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["from torch.utils.tensorboard import SummaryWriter", "from torch.utils import tensorboard"],
+)
+def test_tensorboard_is_installed_for_torchs_writer(line, draft):
+    assert draft(SAVES + line)["setup"] == "pip install tensorboard"
+
+
 def test_a_shell_script_keeps_its_own_arguments(draft):
     shell = 'python prepare.py\ntorchrun $HERE/train.py \\\n  --out saves "$@"\n'
     drafted = draft(SAVES, {"train.sh": shell, "prepare.py": ""})
