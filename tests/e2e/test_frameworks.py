@@ -44,6 +44,7 @@ def results(run):
 
 
 @pytest.mark.thorough
+@pytest.mark.timeout(900)  # it starts TensorFlow five times, one after another
 def test_keras_on_two_workers_survives_a_notice_and_the_loss_of_either(etrain):
     script = Path(__file__).with_name("keras_workers.py").read_text()
     settings = {"python": str(TENSORFLOW_PYTHON), "checkpoint": {"every": "10 steps"}}

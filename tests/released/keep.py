@@ -9,15 +9,17 @@ import re
 import shutil
 import sys
 import tempfile
-from importlib.metadata import version
+from dataclasses import is_dataclass
 from pathlib import Path
 
 import typer
 
 import elastictrain
 import provisioners
+from elastictrain.api import client_types
 from elastictrain.cli.main import COMMANDS, app, register
-from elastictrain.spec import config, models
+from elastictrain.spec import config, models, stores
+from elastictrain.version import VERSION
 from tests.e2e.user import User
 
 HERE = Path(__file__).parent
@@ -32,10 +34,33 @@ def command_options():
     register(COMMANDS)
     commands = dict(typer.main.get_command(app).commands)
     commands |= {f"image {name}": one for name, one in commands.pop("image").commands.items()}
-    return {
-        name: {option for parameter in one.params for option in parameter.opts if option[0] == "-"}
-        for name, one in commands.items()
-    }
+    return {name: options_of(one) for name, one in commands.items()}
+
+
+def options_of(command):
+    return {option for parameter in command.params for option in parameter.opts if option[0] == "-"}
+
+
+def parameters(kind):
+    """Those of a class's public methods: each by its name, and by its position if it has one."""
+    for name, method in inspect.getmembers(kind, inspect.isfunction):
+        if name.startswith("_") and (kind, name) != (elastictrain.Client, "__init__"):
+            continue
+        for position, one in list(enumerate(inspect.signature(method).parameters.values()))[1:]:
+            if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY):
+                yield f"{kind.__name__}.{name}({one.name}=)"
+            if one.kind == one.POSITIONAL_OR_KEYWORD:
+                yield f"{kind.__name__}.{name}({one.name} at {position})"
+
+
+def variables():
+    """The environment variables that both the manual and the source name."""
+
+    def named_in(*patterns):
+        files = (file for pattern in patterns for file in HERE.parents[1].glob(pattern))
+        return {name for file in files for name in re.findall(r"ETRAIN_\w+", file.read_text())}
+
+    return named_in("docs/*.md") & named_in("elastictrain/**/*.py", "provisioners/**/*.py")
 
 
 def offered():
@@ -43,16 +68,22 @@ def offered():
     from elastictrain.train.run import Run
     from elastictrain.train.step import Step
 
-    names = []
+    names = [f"etrain {option}" for option in options_of(typer.main.get_command(app))]
     for name, options in command_options().items():
         names += [f"etrain {name}", *(f"etrain {name} {option}" for option in options)]
     names += [f"exp.yaml {key}" for key in models.KEYS]
     names += [f"config.toml {c}.{key}" for c in provisioners.names() for key in config._keys(c)]
+    names += [f"config.toml stores.NAME.{key}" for key in stores.Store.__annotations__]
+    names += [f"${name}" for name in variables()]
+    for kind in (Run, Step, elastictrain.Client, elastictrain.Experiment):
+        names += parameters(kind)
     for kind in (Run, Step):
         members = {*vars(kind), *re.findall(r"self\.(\w+)", inspect.getsource(kind.__init__))}
         names += [f"{kind.__name__}.{name}" for name in members if not name.startswith("_")]
     names += [f"elastictrain.{name}" for name in (*elastictrain.__all__, *elastictrain._LAZY)]
-    for kind in (getattr(elastictrain, name) for name in elastictrain._LAZY):
+    returned = filter(is_dataclass, vars(client_types).values())
+    returned = {kind for kind in returned if kind.__module__ == client_types.__name__}
+    for kind in returned | {getattr(elastictrain, name) for name in elastictrain._LAZY}:
         members = {*vars(kind), *vars(kind).get("__annotations__", ())}
         members |= set(re.findall(r"self\.(\w+): Final", inspect.getsource(kind)))
         names += [f"{kind.__name__}.{name}" for name in members if not name.startswith("_")]
@@ -105,7 +136,7 @@ def pause_an_experiment(etrain):
 
 
 def main():
-    kept = HERE / version("elastictrain")
+    kept = HERE / VERSION
     kept.mkdir()
     with tempfile.TemporaryDirectory(prefix="etrain-") as folder:
         etrain = User(Path(folder))
