@@ -1,6 +1,6 @@
 """Find experiments that another install launched in the same account, and take them over."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,8 +20,12 @@ from provisioners.types import Bucket
 def find_adoptable(
     workspace: Workspace, clouds: Iterable[str], storage: str | None
 ) -> list[tuple[Bucket, Snapshot]]:
-    """Search etrain's buckets in `clouds`, and `storage`. Changes nothing."""
-    known = {e.id for e in workspace.ledger.experiments() if e.owner != SupervisedBy.OTHER_INSTALL}
+    """Search etrain's buckets in `clouds`, and `storage`. Changes nothing.
+
+    An interrupted move leaves an experiment in two places. Only the later state is returned.
+    """
+    ours = [e for e in workspace.ledger.experiments() if e.owner != SupervisedBy.OTHER_INSTALL]
+    known = {experiment.id: experiment for experiment in ours}
     with workspace.listener.activity("Searching the buckets"):
         places = {place for cloud in clouds for place in workspace.provisioner(cloud).buckets()}
         if storage and storage.startswith(("s3://", "gs://")):
@@ -31,22 +35,39 @@ def find_adoptable(
         elif storage:
             places.add(Bucket(Path(storage).expanduser().resolve().as_uri(), NO_REGION))
         places = {locate(workspace, place) for place in places}
-        return [(place, found) for place in places for found in _snapshots(workspace, place, known)]
+        found = [(place, one) for place in places for one in _snapshots(workspace, place, known)]
+    found.sort(key=lambda pair: (pair[1].history.experiment.resumed_at, pair[1].time))
+    return list({one.history.experiment.id: (place, one) for place, one in found}.values())
 
 
-def _snapshots(workspace: Workspace, place: Bucket, known: set[str]) -> Iterator[Snapshot]:
+def _snapshots(
+    workspace: Workspace, place: Bucket, known: Mapping[str, Experiment]
+) -> Iterator[Snapshot]:
+    """Those of unknown experiments, and of `known` ones that another install has taken over.
+
+    The ledger does not learn of that while the experiment is inactive here.
+    """
     bucket = open_here(workspace.home, bucket_address(place, s3_profile(workspace.config)))
     try:
         folders = bucket.folders()
     except NoFolder:  # nothing was launched there yet
         return
-    for folder in sorted(set(folders) - known):
+    for folder in sorted(folders):
+        if (ours := known.get(folder)) and not ours.inactive:
+            continue
         try:
+            is_taken = False
+            if ours and ours.bucket.url == place.url:
+                owner = bucket.read(f"{folder}/{layout.OWNER}", ownership.OwningLedger)
+                if not (is_taken := owner is not None and owner.ledger != workspace.ledger.id):
+                    continue
             snapshot = bucket.read(f"{folder}/{layout.EXPERIMENT}", Snapshot)
         except FormatError as error:
             workspace.listener.warning(str(error))
             continue
-        if snapshot and snapshot.history.experiment.id == folder and folder.isalnum():
+        if not (snapshot and snapshot.history.experiment.id == folder and folder.isalnum()):
+            continue
+        if not ours or is_taken or snapshot.history.experiment.resumed_at > ours.resumed_at:
             yield snapshot
 
 

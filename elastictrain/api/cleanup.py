@@ -96,7 +96,7 @@ def delete(workspace: Workspace, experiment: Experiment) -> None:
     if not workspace.ledger.experiment(experiment.id).inactive:
         raise Failure(f"{experiment.id} was resumed meanwhile. Nothing was deleted.")
     spawn.stop(workspace.home, experiment.id)  # it may be writing its last record
-    for message in copies.delete_others(workspace, experiment):
+    for message in copies.delete_others(workspace, experiment, for_good=True):
         workspace.listener.warning(f"{message}\nDelete it yourself.")
     copies.delete(workspace, experiment)
     shutil.rmtree(workspace.home.experiment(experiment.id))

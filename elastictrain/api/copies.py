@@ -8,11 +8,12 @@ import hashlib
 import secrets
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from elastictrain.api import fencing
 from elastictrain.api.workspace import Workspace
 from elastictrain.common import atomic, serialization
 from elastictrain.common.errors import Failure
@@ -81,35 +82,50 @@ def _probe(bucket: Bucket) -> Iterator[str]:
         bucket.delete([key])
 
 
-def delete_others(workspace: Workspace, experiment: Experiment) -> list[str]:
-    """Delete every recorded copy but the one in use. Returns a message for each that remains."""
+def delete_others(
+    workspace: Workspace, experiment: Experiment, for_good: bool = False
+) -> list[str]:
+    """Delete every recorded copy but the one in use. Returns a message for each that remains.
+
+    Unless it is `for_good`, what stops earlier nodes and supervisors from writing there is kept.
+    """
     remaining = []
     for file in _folder(workspace, experiment).glob("[!.]*"):
         copy = _read(file)
         other = replace(experiment, bucket=copy.bucket, profile=copy.profile)
         try:
+            done = True
             if other.bucket != experiment.bucket:
                 with workspace.listener.activity(f"Deleting the copy in {copy.bucket.url}"):
-                    _delete_other(workspace, experiment, other)
-            file.unlink(missing_ok=True)
+                    done = _delete_other(workspace, experiment, other, for_good)
+            if done:
+                file.unlink(missing_ok=True)
         except (Failure, CloudError, OSError) as error:
             remaining.append(f"The copy in {other.address().url} was not deleted. {error}")
     return remaining
 
 
-def _delete_other(workspace: Workspace, experiment: Experiment, other: Experiment) -> None:
+def _delete_other(
+    workspace: Workspace, experiment: Experiment, other: Experiment, for_good: bool
+) -> bool:
+    """Returns False if manifests were kept, which a later call must delete."""
     bucket = workspace.bucket(other)
     ownership.check_owner(bucket, other, workspace.ledger.id)
-    if not is_same_place(workspace.bucket(experiment), bucket):
-        bucket.delete([layout.EXPERIMENT])  # first, so that a part is never adopted
-        delete(workspace, other)
+    if is_same_place(workspace.bucket(experiment), bucket):
+        return True
+    bucket.delete([layout.EXPERIMENT])  # first, so that a part is never adopted
+    keys = set() if for_good else set(bucket.sizes(""))
+    fences = fencing.needed_manifests(keys, workspace.ledger.history(other.id), time.time())
+    # Without owner.json, the install that it was adopted from would supervise it again.
+    delete(workspace, other, keep=fences | (keys & {layout.OWNER}))
+    return not fences
 
 
-def delete(workspace: Workspace, place: Experiment) -> None:
-    """Delete all that `place.bucket` has of the experiment, except data sets that others use."""
+def delete(workspace: Workspace, place: Experiment, keep: Collection[str] = ()) -> None:
+    """Delete the experiment from `place.bucket`, except `keep` and data sets that others use."""
     bucket = workspace.bucket(place)
-    bucket.delete([key for key in bucket.sizes("") if key != layout.EXPERIMENT])
+    bucket.delete([key for key in bucket.sizes("") if key != layout.EXPERIMENT and key not in keep])
     bucket.delete([layout.EXPERIMENT])
     UploadedDatasets(bucket).release(time.time())
-    if folder := local_folder(bucket.url):
+    if not keep and (folder := local_folder(bucket.url)):
         shutil.rmtree(folder, ignore_errors=True)

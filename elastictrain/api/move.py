@@ -14,6 +14,7 @@ from elastictrain.api import (
     code_archive,
     copies,
     data_upload,
+    fencing,
     planning,
     resume,
     stop,
@@ -193,18 +194,23 @@ def _copy(workspace: Workspace, old: Experiment, new: Experiment, with_data: boo
     if copies.is_same_place(target, source):
         return
     _check_target(workspace, old, new)
+    history = workspace.ledger.history(old.id)
+    fencing.fence_off(source, history, time.time())
     sizes = source.sizes("")
     sizes.pop(layout.EXPERIMENT, None)
+    fences = fencing.needed_manifests(sizes, history, time.time())  # overwritten, never deleted
     uploads = _uploads(old.version) if with_data else []
     total = sum(sizes.values()) + sum(size for _, size in uploads)
     try:
         if not copies.is_current(workspace, new):
             copies.record(workspace, new)
-            target.delete(list(target.sizes("")))  # from an earlier move, and outdated
+            # From an earlier move, and outdated.
+            target.delete([key for key in target.sizes("") if key not in fences])
         copies.record(workspace, new, is_current=True)
         copies.record(workspace, old)
         with workspace.listener.transfer(f"Copying to {new.bucket.url}", total) as advance:
-            copy.copy(source, target, sizes, target.sizes(""), advance)
+            there = {key: size for key, size in target.sizes("").items() if key not in fences}
+            copy.copy(source, target, sizes, there, advance)
             copy.check_arrived(target, sizes, target.sizes(""))
             for digest, _ in uploads:
                 datasets = UploadedDatasets(target)
@@ -234,7 +240,8 @@ def _check_target(workspace: Workspace, old: Experiment, new: Experiment) -> Non
     if not copies.is_recorded(workspace, new):  # a backup, or the original through a cached mount
         raise Failure(
             f"{target.url} has {old.id} already, and no move from here put it there. Nothing was "
-            "changed. Set `storage` to another place, or rename that folder if it is only a copy."
+            "changed. Choose another place with --set storage=…, or, if that folder is only a "
+            "copy, rename or delete it and repeat the command."
         )
 
 

@@ -35,8 +35,6 @@ class Contents:
     def created(self, key, manifest):
         trial = int(key.split("/")[1])
         manifests = self.manifests.setdefault(trial, [])
-        if not manifests and self is not self._world.contents:
-            return  # a node that was given up writes to the place that a move has emptied
         require(manifest.number == len(manifests) + 1, f"{key} replaced a manifest, or left a gap")
         if manifests:
             last = manifests[-1]

@@ -237,7 +237,12 @@ class User:
             self._checkpoint = "none"
         elif "no move from here put it there" in str(error):
             require(self._world.was_adopted, f"a move was refused: {error}")
-            del self._world.plan.at_stops[:1]  # the first laptop's move had left its source
+            self._world.seen["a copy was in the way of a move"] += 1
+            # The first laptop's move had left it. The user deletes it, and tries again.
+            copy = self._world.storage(self._world.backend(action).bucket(None, None))
+            require(copy is not self._world.contents, f"the run itself is in the way: {error}")
+            for stored in (copy.objects, copy.records, copy.manifests):
+                stored.clear()
         elif "limits.max_price" in str(error):
             del self._world.plan.at_stops[:1]
         else:
