@@ -3,7 +3,7 @@
 import math
 
 from elastictrain.policy import controller, cutoff, gpu_faults, repeated_failures, scaling
-from elastictrain.policy.budget import MAX_TTL, SPOT_MARGIN
+from elastictrain.policy.budget import MAX_TTL, SPOT_MARGIN, max_cost
 from elastictrain.records import ENDED_STATES, NodeState, State, TerminationReason, TrialState
 from tests.simulation.clock import START, require
 from tests.simulation.cloud import EXTRAS_PRICE, LATEST_END, ON_DEMAND_PRICE, ZONES
@@ -12,11 +12,11 @@ from tests.simulation.laptop import EXPERIMENT
 MOST_MACHINES = 60  # for each node of a group; more is a loop that pays for nothing
 # What the supervisor could not see counts against a budget at its worst.
 _UNOBSERVED = ("sleep", "crash", "offline", "no login", "wrong account", "partition")
-_UNOBSERVED += ("unreachable_zone",)
 # What may keep a lowered limit from reaching a node, or the node from being terminated.
-_BLOCKING = (*_UNOBSERVED, "throttling", "slow calls", "stale_listings")
+_BLOCKING = (*_UNOBSERVED, "throttling", "slow calls", "stale_listings", "unreachable_zone")
 _BLOCKING += ("stale_generation", "lost replies")
 DELIVERY_SECONDS = 5.0  # from a change of limits until every connected agent has received it
+CONFIRM_SECONDS = 300.0  # from the last fault until a blocked controller has ended
 RETRY_SECONDS = 600.0  # for which a run that was training must retry after any launch failure
 _FROM_ZERO = ("starts from the beginning", "Starting without a checkpoint")
 _ON_PURPOSE = (None, TerminationReason.RELEASED)
@@ -86,9 +86,12 @@ class Promises:
         else:
             budget = max(world.plan.limits.get("budget", spent), self._unavoidable)
             for one, end in self._end_by.items():
-                # A controller stays until the cloud has confirmed that the nodes are gone.
-                excused = one.given_up or (one.is_controller and blocked)
-                require(excused or one.ended_at <= end, f"{one.node} outlived a lowered max_time")
+                if one.is_controller:  # it stays until a listing confirms that the nodes are gone
+                    listed = [o.listed_until for o in world.instances if o.renter.is_controller]
+                    clear_at = max([world.faults_end_at if blocked else 0.0, *listed])
+                    end = max(end, clear_at + (CONFIRM_SECONDS if blocked else 60))
+                in_time = one.given_up or one.ended_at <= end
+                require(in_time, f"{one.node} outlived a lowered max_time")
         require(spent <= budget, f"${spent:.3f} is past the budget of ${budget:.3f}")
         self.under_lowered_limits, self._end_by = [], {}
 
@@ -135,7 +138,10 @@ class Promises:
             require(expiry <= end + 1, f"{instance.node} outlives max_time")
         if "budget" in limits:
             # Another supervisor's last requests may be in no snapshot. The bill still counts them.
+            # A machine that has been given work is in one, unless the bucket has failed.
             known = {node.id for node in ledger.history(EXPERIMENT).machines}
+            if not world.seen["flaky bucket"]:
+                known |= {one.node for one in world.instances if one.agent.desired}
             counted = [o for o in world.instances if o.renter is world.acting or o.node in known]
             worst = sum(map(self._at_worst, counted))
             require(worst <= limits["budget"], f"${worst:.3f} of {limits} could be spent unwatched")
@@ -222,7 +228,7 @@ class Promises:
             self._check_restarts_were_reported(history)
         elif state == State.FAILED:
             require(self._is_justified(reason, history), f"it failed for no good reason: {reason}")
-            refused = "quota" in reason or "has refused" in reason
+            refused = any(words in reason for words in ("quota", "has refused", "controller VMs"))
             saved = any(g.reached is not None for g in history.generations)
             require(
                 not (refused and saved), "a launch failure has failed a run that has a checkpoint"
@@ -245,6 +251,9 @@ class Promises:
             if world.seen["lower_budget"]:  # a controller keeps the expiry of the earlier budget
                 for vm in history.controllers[-1:]:
                     left -= vm.hourly * max(0.0, vm.expires_at - vm.ended_at) / 3600
+            if world.seen["unreachable_zone"]:  # what it may have rented or run there, unseen
+                now = world.clock.now
+                left -= sum(max_cost(node, now) - node.cost(now) for node in history.nodes)
             in_doubt = any(world.seen[f] for f in _UNOBSERVED)
             require(in_doubt or left < group / 3, f"it was paused with ${left:.2f} left")
         elif "limits.max_time" not in reason:
@@ -284,6 +293,7 @@ class Promises:
                 n.requested_at
                 for n in (history.controllers if "controller VMs" in reason else history.nodes)
                 if n.end_reason == TerminationReason.NEVER_READY
+                and n.requested_at >= history.experiment.resumed_at
             }
             return len(failed_boots) >= repeated_failures.FAILED_BOOTS
         spec = world.plan.spec()
