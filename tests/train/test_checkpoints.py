@@ -1,10 +1,12 @@
 """What a checkpoint holds, and what happens when it cannot be written or trusted."""
 
+import copy
 import io
 import json
 import math
 import os
 import pickle
+import re
 import resource
 import signal
 import subprocess
@@ -96,7 +98,7 @@ def test_a_changed_learning_rate_or_order_draws_a_warning_and_a_decayed_one_does
     agents.run(train, max_steps=3, control=policy())
     (same,) = agents.run(train, max_steps=4, control=policy())
     (changed,) = agents.run(train, max_steps=5, lr=0.5, seed=1, control=policy())
-    assert "Warning" not in same.output
+    assert not re.search("Warning(?!: TypedStorage)", same.output)  # that one is older torch's own
     assert "learning rate [0.5], but the checkpoint's run began with [0.01]" in changed.output
     assert "shuffled by seed 0, and this one has 47 samples shuffled by seed 1" in changed.output
 
@@ -204,6 +206,17 @@ def test_one_file_of_several_that_cannot_be_written_fails_the_save(agents):
     (node,) = agents.run(is_large, steps=1, sizes=sizes, room=room, fails=True)
     assert "Could not write the checkpoint" in node.output and "File too large" in node.output
     assert not node.events(Saved) and not list(node.folder.rglob("checkpoint.json"))
+
+
+def with_the_writer_of_torch_2_9():
+    writer, finish = dcp.FileSystemWriter, dcp.FileSystemWriter.finish
+    writer.finish = lambda self, metadata, results: finish(self, copy.copy(metadata), results)
+    train(max_steps=2)
+
+
+def test_a_save_does_not_need_torch_to_fill_in_the_metadata_that_it_was_given(agents):
+    agents.run(with_the_writer_of_torch_2_9, 2, control=policy())
+    assert metadata.read_info(agents.commit / "step-00000002").tensors["model.0.weight"].chunks
 
 
 class Trap:

@@ -227,9 +227,12 @@ class _Writer(FileSystemWriter):
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         """Runs on rank 0, when all shards are written and before any rank's save returns."""
+        metadata.planner_data = {}  # torch 2.6's `dcp_to_torch_save` fails on None
         super().finish(metadata, results)
+        # Not from `metadata.storage_data`, which torch 2.9 sets only in a copy.
+        locations = {one.index: one.storage_data for of_rank in results for one in of_rank}
         tensors = {
-            key: _stored(key, entry, metadata.storage_data)
+            key: _stored(key, entry, locations)
             for key, entry in metadata.state_dict_metadata.items()
             if isinstance(entry, TensorStorageMetadata)
         }
