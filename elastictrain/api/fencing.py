@@ -5,10 +5,8 @@ must take that number, and must not delete the manifests until the node has expi
 """
 
 from collections.abc import Iterable
-from contextlib import suppress
 
 from elastictrain.common.protocol import SavePolicy
-from elastictrain.common.serialization import FormatError
 from elastictrain.records import Generation, History
 from elastictrain.storage import checkpoints, layout
 from elastictrain.storage.bucket import Bucket
@@ -23,8 +21,7 @@ def fence_off(bucket: Bucket, history: History, now: float) -> None:
             log = checkpoints.ManifestLog(
                 bucket, generation.trial, generation.number + 1, SavePolicy()
             )
-            with suppress(FormatError):  # of a lost commit, which it reads after the claim
-                log.claim(now)
+            log.claim(now)
 
 
 def needed_manifests(keys: Iterable[str], history: History, now: float) -> set[str]:

@@ -320,7 +320,8 @@ class ManifestLog:
         self._manifests = {c.number: known[c.number] for c in self._kept if c.number in known}
 
     def _manifest(self, number: int) -> Manifest:
+        """One that is missing, as after a lifecycle rule, commits nothing, like a damaged one."""
         if number not in self._manifests:
             found = _read_or_empty(self._bucket, self._trial, number)
-            self._manifests[number] = found or read(self._bucket, self._trial, number)
+            self._manifests[number] = found or Manifest(number, 0, "", 0.0, ())
         return self._manifests[number]

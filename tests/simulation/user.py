@@ -251,11 +251,22 @@ class User:
 
     def _lose_checkpoints(self):
         world = self._world
-        if not world.plan.search and world.newest.pop(0, None):
+        if any(one.alive and one.given_up for one in world.instances):
+            return  # the simulated bucket cannot hold the gap that its next manifest would leave
+        if not world.plan.search and (last := world.newest.pop(0, None)):
             world.seen["checkpoints were lost"] += 1
             world.contents.lose(0)
-            self._has_lost_checkpoints = True
+            # Nothing can tell of them if only a generation that looked lost has made them.
+            unseen = world.seen["stale_generation"] and last.time > self._last_generation_end()
+            self._has_lost_checkpoints = not unseen or bool(self._ledger.checkpoints(EXPERIMENT))
             world.corrupted.clear()
+
+    def _last_generation_end(self):
+        ends = [
+            generation.ended_at or 0.0
+            for generation in self._ledger.history(EXPERIMENT).generations
+        ]
+        return max(ends, default=math.inf)
 
     def adopt(self, old_is_lost=False):
         """Run `etrain gc --adopt` on a new laptop."""

@@ -151,6 +151,25 @@ def test_the_commit_that_is_restored(bucket, claim, step):
     assert Writer(bucket, 2, **claim).restored == step
 
 
+def test_a_missing_manifest_of_an_earlier_commit_does_not_hide_the_newest(bucket):
+    first = Writer(bucket, 1)
+    earlier = first.save(10)
+    first.save(20)
+    bucket.delete([layout.manifest(0, earlier.number)])
+    later = Writer(bucket, 2)
+    assert later.restored == 20
+    assert [commit.step for commit in later.save(30).kept] == [20, 30]
+
+
+def test_with_every_commits_manifest_missing_it_starts_again_only_if_told_to(bucket):
+    only = Writer(bucket, 1).save(10)
+    Writer(bucket, 2)
+    bucket.delete([layout.manifest(0, only.number)])
+    assert Writer(bucket, 3).log.all_damaged
+    afresh = Writer(bucket, 4, wanted=0)
+    assert not afresh.log.all_damaged and [commit.step for commit in afresh.save(5).kept] == [5]
+
+
 def test_a_commit_that_was_skipped_does_not_displace_the_one_that_worked(bucket):
     first = Writer(bucket, 1)
     first.save(10)
