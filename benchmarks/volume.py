@@ -1,6 +1,6 @@
 """Ten times the log, the metric points and the checkpoint: stored by a run, and read back.
 
-python -m benchmarks.volume
+python -m benchmarks.volume          # or with `flood`: only a script that prints 1 GB
 """
 
 import sys
@@ -20,6 +20,14 @@ CHECKPOINT = """import os
 with open(os.environ["ETRAIN_CHECKPOINT_DIR"] + "/state", "wb") as file:
     for _ in range({count}):
         file.write(os.urandom(1024) * 1024)
+"""
+FLOOD = """import os, time
+began = time.monotonic()
+for _ in range(10_000):
+    print(("x" * 99 + "\\n") * 1000, end="", flush=True)
+seconds = time.monotonic() - began
+time.sleep(5)
+print(seconds, os.fstat(1).st_blocks * 512)
 """
 METRIC = {"name": "loss", "goal": "min", "regex": r"step (?P<step>\d+) loss (?P<value>\S+)"}
 
@@ -73,6 +81,17 @@ def measure(count, script, settings, read_back):
     return *storing, *reading
 
 
+def flood():
+    with bench.user() as etrain:
+        status, _, memory = cost(lambda: etrain.launch(etrain.project(FLOOD)).wait())
+        lines = [line["text"] for line in etrain.json("logs", status["id"], "--rank", 0)]
+    seconds, on_disk = map(float, lines[-1].split())
+    show("Printing 1 GB", seconds)
+    show("The log that is kept", sum(len(line) + 1 for line in lines) / 1e6, unit="MB")
+    show("On the node's disk, 5 s later", on_disk / 1e6, unit="MB")
+    show("The most memory of any of etrain's processes", memory, unit="MB")
+
+
 def main():
     kept = True
     for name, (count, *case) in CASES.items():
@@ -86,4 +105,4 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(flood() if sys.argv[1:] == ["flood"] else main())
