@@ -74,7 +74,8 @@ def _not_stopping(inputs: PolicyInputs) -> set[str]:
         for node, exited in generation_results.exits(inputs, generation).items():
             connected_at = now if node in inputs.connected else inputs.connected_at.get(node, since)
             unreachable = now - max(since, connected_at) > UNREACHABLE_SECONDS
-            unreachable |= inputs.nodes[node].adopted
+            if (one := inputs.nodes[node]).adopted:  # only a notice makes it save
+                unreachable = not (one.end_reason and now < (one.gone_at or 0.0))
             if not exited and (unreachable or now - since > STOP_SECONDS):
                 found.add(node)
     return found

@@ -105,6 +105,9 @@ class Promises:
             "broken_gpu",
         )
         if instance.preempted_at and instance.up and not any(self._world.seen[f] for f in excuses):
+            nodes = self._world.acting.ledger.nodes(EXPERIMENT, "node")
+            if any(n.id == instance.node and n.adopted and not n.gone_at for n in nodes):
+                return  # it was released before a heartbeat in the bucket could tell of the notice
             working = [part for part in instance.agent.parts.values() if part.working]
             saving = any(part.group.phase != "hanging" for part in working)
             require(not saving, f"{instance.node} was terminated in its notice, before it saved")

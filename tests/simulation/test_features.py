@@ -51,6 +51,15 @@ def test_an_adopted_run_goes_on_and_the_first_laptop_gives_way():
     assert [one.renter for one in world.instances] == world.hosts
 
 
+def test_a_pause_lets_an_adopted_node_save_in_its_notice():
+    def notice(world):
+        world.billing[0].preempt(120)
+
+    adoption = (450, lambda world: world.user.adopt())
+    world = run(Plan("gcp"), adoption, (500, notice), (520, faults.pause))
+    assert history(world).generations[0].result == "stopped"
+
+
 def test_an_update_continues_from_the_checkpoint_with_new_code():
     first, second = history(run(Plan(at_stops=["update"]), (500, faults.pause))).generations
     assert (first.version, second.version, second.steps.first) == (1, 2, first.steps.last)
