@@ -36,6 +36,8 @@ def release_unusable(inputs: PolicyInputs) -> list[Action]:
             actions.append(Release(node, TerminationReason.NEVER_READY, detail))
         elif node.state == NodeState.REQUESTED and _is_stale(inputs, node):
             actions.append(Release(node))
+        elif node.state == NodeState.REQUESTED and _is_past_max_price(inputs, node):
+            actions.append(Release(node, detail=("It costs more than the new limits.max_price.",)))
         elif _awaits_refund(inputs, node):
             continue
         elif node.id not in inputs.busy and (node.end_reason or node.adopted or not inputs.running):
@@ -62,6 +64,11 @@ def _is_stale(inputs: PolicyInputs, request: Node) -> bool:
     """Whether a request is too old, since a node's cost, TTL and boot time all count from it."""
     blocked = request.sent_at is None and inputs.experiment.problem
     return inputs.now - request.requested_at > (UNSENT_SECONDS if blocked else REQUEST_SECONDS)
+
+
+def _is_past_max_price(inputs: PolicyInputs, request: Node) -> bool:
+    limit = inputs.spec.limits.max_price
+    return limit is not None and request.offer.hourly > limit
 
 
 def _not_stopping(inputs: PolicyInputs) -> set[str]:

@@ -5,6 +5,7 @@ import pytest
 from elastictrain.records import State, SupervisedBy
 from elastictrain.storage import layout
 from tests.simulation import faults, features
+from tests.simulation.clock import START
 from tests.simulation.laptop import EXPERIMENT
 from tests.simulation.plan import Plan
 from tests.simulation.world import World
@@ -58,6 +59,15 @@ def test_a_pause_lets_an_adopted_node_save_in_its_notice():
     adoption = (450, lambda world: world.user.adopt())
     world = run(Plan("gcp"), adoption, (500, notice), (520, faults.pause))
     assert history(world).generations[0].result == "stopped"
+
+
+def test_a_request_that_is_being_retried_is_dropped_when_max_price_falls_below_it():
+    def limit(price):
+        return lambda world: world.user.set_limits(True, max_price=price)
+
+    throttled = (0.5, lambda world: world.outage("throttling", 30))
+    world = run(Plan(), throttled, (1.5, limit(0.01)), (600, limit(None)))
+    assert [one.created_at - START > 600 for one in world.instances] == [True]
 
 
 def test_an_update_continues_from_the_checkpoint_with_new_code():
