@@ -42,10 +42,11 @@ def fill(ledger):
                 ledger.add(Node(f"{identity}-{index}", identity, "", offer, 200, at, at, **ended))
 
 
-def start_up():
+def start_up(python):
     with bench.user() as etrain:
         fill(etrain.ledger)
-        imports = [sys.executable, "-c", "import typer, sqlite_utils, rich.table"]
+        etrain.command = [python.with_name("etrain")]
+        imports = [python, "-c", "import typer, sqlite_utils, rich.table"]
         works = {
             "Importing typer, sqlite_utils and rich.table": lambda: subprocess.run(
                 imports, capture_output=True
@@ -64,15 +65,15 @@ def start_up():
         show(name, median(seconds), baseline)
 
 
-def install_size():
-    with bench.scratch() as folder:
-        subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
-        pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "--quiet"]
-        subprocess.run([*pip, Path(__file__).parents[1]], check=True, capture_output=True)
-        blocks = sum(path.lstat().st_blocks for path in folder.rglob("*"))
+def install(folder):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "--quiet"]
+    subprocess.run([*pip, Path(__file__).parents[1]], check=True, capture_output=True)
+    blocks = sum(path.lstat().st_blocks for path in folder.rglob("*"))
     show("An install without torch, on disk", blocks * 512 / 2**20, unit="MiB")
 
 
 if __name__ == "__main__":
-    start_up()
-    install_size()
+    with bench.scratch() as venv:
+        install(venv)
+        start_up(venv / "bin/python")  # beside torch, sqlite_utils would import numpy too
