@@ -1,5 +1,6 @@
 """Find experiments that another install launched in the same account, and take them over."""
 
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from elastictrain.records import Experiment, Snapshot, SupervisedBy
 from elastictrain.records.experiment import bucket_address
 from elastictrain.storage import layout
 from elastictrain.storage.folders.bucket import NoFolder
-from elastictrain.supervisor import ingest, ledger_sync, ownership
+from elastictrain.supervisor import ingest, ledger_sync, node_state, ownership
 from provisioners.storage import NO_REGION, inspect_data, is_store, s3_profile
 from provisioners.types import Bucket
 
@@ -89,9 +90,13 @@ def adopt(workspace: Workspace, place: Bucket, snapshot: Snapshot) -> Experiment
     with ledger.transaction():
         ledger.add(replace(experiment, owner=SupervisedBy.CONTROLLER, synced_at=None))
         for controller in history.controllers:
-            ledger.add(replace(controller, adopted=True))
+            ledger.add(controller := replace(controller, adopted=True))
+            if controller.billing and not has_controller:
+                # It was starting, and accepts no orders from here. Its launch follows the snapshot.
+                controller = ledger.change(controller, sent_at=controller.sent_at or time.time())
+                node_state.mark_terminating(ledger, controller)
         ledger_sync.copy(ledger, snapshot, adopted=True)
         ledger_sync.store_results(ledger, results)
-        if not has_controller:
+        if not (has_controller or any(vm.billing for vm in history.controllers)):
             ledger_sync.take_over(ledger, results)
     return workspace.find(experiment.id)

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace as Fake
 
 from elastictrain.api import (
+    adopt,
     changes,
     clouds,
     code_archive,
@@ -23,7 +24,7 @@ from elastictrain.nodes import bundle
 from elastictrain.storage import copy, workdir
 from tests.simulation.bucket import SimulatedBucket
 
-_TIMED = (changes, copies, move, resume, submit, wait)
+_TIMED = (adopt, changes, copies, move, resume, submit, wait)
 
 
 class Interrupted(BaseException):

@@ -28,6 +28,7 @@ class Promises:
         self._restarts = {}  # by trial, the generation and time of its last start from 0 again
         self._earlier_limits = []  # each with the time at which it was replaced
         self.under_lowered_limits = []  # machines
+        self._lowered_at = -math.inf
         self._delivered = True  # all of them have received the last change
         self._unavoidable = 0.0  # dollars, when a budget came too late
         self._end_by = {}  # by machine, under a lowered max_time
@@ -49,13 +50,16 @@ class Promises:
         if not lowered:
             return
         self.under_lowered_limits = list(self._cloud.billing)
-        self._delivered = False
+        self._delivered, self._lowered_at = False, now
         world.clock.after(DELIVERY_SECONDS, self._check_delivery, len(self._earlier_limits))
         if "budget" in lowered:
             end = now + DELIVERY_SECONDS + cutoff.OVERSPENT_SECONDS + LATEST_END
             unsent = [n for n in self._ledger.history(EXPERIMENT).billing if not n.machine]
             self._unavoidable = sum(self._cost_until(one, end) for one in self._cloud.instances)
             self._unavoidable += len(unsent) * ON_DEMAND_PRICE * 120 / 3600
+            # The price may still rise while a machine shuts down.
+            ending = sum(max(0.0, (one.ended_at or now) - now) for one in self._cloud.instances)
+            self._unavoidable += ending * ON_DEMAND_PRICE * (SPOT_MARGIN - 1) / 3600
         if "max_time" in lowered:
             left = max(new["max_time"] - world.user.active_seconds, cutoff.SAVE_SECONDS)
             self._end_by = dict.fromkeys(self._cloud.billing, now + left + 60)
@@ -121,7 +125,10 @@ class Promises:
     def after_launch(self, instance):
         world, expiry = self._world, instance.request.tags.expires_at
         now, ledger = world.clock.now, world.acting.ledger
-        limits = self._loosest_limits(ledger.node(instance.node).requested_at)
+        requested_at = ledger.node(instance.node).requested_at
+        if requested_at <= self._lowered_at:  # its request was on its way
+            self.under_lowered_limits.append(instance)
+        limits = self._loosest_limits(requested_at)
         if world.acting.is_controller or world.was_adopted:  # a change may not have reached it
             known = ledger.experiment(EXPERIMENT).settings["limits"]
             limits = {n: max(limit, known[n]) for n, limit in limits.items() if known[n]}

@@ -52,6 +52,14 @@ def test_an_adopted_run_goes_on_and_the_first_laptop_gives_way():
     assert [one.renter for one in world.instances] == world.hosts
 
 
+@pytest.mark.parametrize("cloud", ["aws", "gcp"])
+def test_an_adopter_terminates_and_counts_a_controller_that_was_starting(cloud):
+    adoption = (15, lambda world: world.user.adopt(old_is_lost=True))
+    world = run(Plan(cloud, controller=True), adoption, (16, faults.pause))
+    controller = history(world).controllers[0]
+    assert world.instances[0].ended_at < START + 120 and controller.machine
+
+
 def test_a_pause_lets_an_adopted_node_save_in_its_notice():
     def notice(world):
         world.billing[0].preempt(120)

@@ -31,7 +31,7 @@ from elastictrain.supervisor import ingest, ledger_sync, node_state, user_reques
 from elastictrain.supervisor.agent_monitor import AgentMonitor
 from elastictrain.supervisor.apply import end_experiment
 from elastictrain.supervisor.context import Context
-from elastictrain.supervisor.loop import parse_spec
+from elastictrain.supervisor.loop import parse_spec, publish
 from elastictrain.supervisor.node_launcher import NodeLauncher
 from elastictrain.supervisor.node_reconciler import NodeReconciler
 from elastictrain.supervisor.remote.messages import ControllerConfig
@@ -62,6 +62,7 @@ class Handover:
         self._reader = ingest.ResultReader(context.bucket)
         self._offers: Offers | None = None
         self._admitted: set[str] = set()  # controllers that the nodes' firewall lets in
+        self._published: set[str] = set()  # see `_has_published_request`
         self._snapshot: Snapshot | None = None
         self._caught_up = False
         self._connected_at = self._responsive_at = context.monotonic()
@@ -81,11 +82,23 @@ class Handover:
             else:
                 return False
         history = context.history()
-        self._launcher.reconcile(history.experiment, history.controllers, spec)
+        if self._has_published_request(history):
+            self._launcher.reconcile(history.experiment, history.controllers, spec)
         self._reconciler.reconcile(history.experiment, history.controllers)
         if history.experiment.owner == SupervisedBy.CONTROLLER:
             self._send_config(history, history.controllers[-1], spec)
         return True
+
+    def _has_published_request(self, history: History) -> bool:
+        """Try to store a snapshot before a controller is launched, so that an adopter knows it."""
+        context = self._context
+        unsent = {vm.id for vm in history.controllers if vm.alive and vm.sent_at is None}
+        if unsent <= self._published:
+            return True
+        snapshot = context.ledger.snapshot(context.experiment_id, context.now())
+        write = partial(publish, context, snapshot)
+        context.calls.start("publish", write, lambda _: self._published.update(unsent))
+        return False
 
     def _start_controller(self, history: History, spec: Spec) -> None:
         """Take the next step: find offers, request a VM, open the firewall to it, hand over."""
