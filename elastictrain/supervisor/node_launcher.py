@@ -16,7 +16,7 @@ from provisioners.types import LaunchRequest, Machine, Startup, Tags
 
 RETRY_SECONDS = 3.0
 UNANSWERED_SECONDS = 120.0  # of launches with no clear answer, after which another zone is tried
-STALE_QUOTA_SECONDS = 60.0  # of sleep during a launch call, after which its quota error is outdated
+STALE_SECONDS = 60.0  # of sleep, after which a launch call and its quota error are outdated
 
 
 def describe(node: Node) -> str:
@@ -113,18 +113,22 @@ class NodeLauncher:
         context, request = self._context, self._request(experiment, spec, node, image)
         request = replace(request, avoid_zones=repeated_failures.failing_zones(context.history()))
 
+        def has_slept() -> bool:
+            return context.now() - context.monotonic() - clock_offset > STALE_SECONDS
+
         def launch() -> Machine:
             context.check_ownership(experiment)
             if experiment.bucket.endpoint:  # without the store's keys, a node could only wait
                 context.add_secret(experiment.address())
             if node.role == "supervisor":
                 context.provisioner.delegate(request, self.regions)
+            if has_slept():  # the ledger may have closed the node meanwhile
+                raise errors.TryAgain("This machine slept before the request was sent.")
             return context.provisioner.launch(request)
 
         def done(result: Machine | Exception) -> None:
             # The nodes that held the quota then may have been gone for long.
-            slept = context.now() - context.monotonic() - clock_offset
-            if isinstance(result, errors.NoQuota) and slept > STALE_QUOTA_SECONDS:
+            if isinstance(result, errors.NoQuota) and has_slept():
                 result = errors.TryAgain(str(result))
             self._on_launch(node, result)
 

@@ -146,7 +146,7 @@ class Promises:
             experiment = ledger.experiment(EXPERIMENT)
             end = experiment.resumed_at + limits["max_time"] - experiment.active_seconds
             require(expiry <= end + 1, f"{instance.node} outlives max_time")
-        if "budget" in limits:
+        if "budget" in limits and instance.offer.traits.billed:
             # Another supervisor's last requests may be in no snapshot. The bill still counts them.
             # A machine that has been given work is in one, unless the bucket has failed.
             known = {node.id for node in ledger.history(EXPERIMENT).machines}
@@ -258,9 +258,8 @@ class Promises:
             hourly = ON_DEMAND_PRICE if "deadline" in limits else hourly
             group = world.plan.sizes[0] * (hourly * SPOT_MARGIN + EXTRAS_PRICE)
             left = limits["budget"] - max(spent, history.cost(world.clock.now))
-            if world.seen["lower_budget"]:  # a controller keeps the expiry of the earlier budget
-                for vm in history.controllers[-1:]:
-                    left -= vm.hourly * max(0.0, vm.expires_at - vm.ended_at) / 3600
+            for vm in history.controllers[-1:]:  # its time until its expiry was set aside
+                left -= vm.hourly * max(0.0, vm.expires_at - vm.ended_at) / 3600
             if world.seen["unreachable_zone"]:  # what it may have rented or run there, unseen
                 now = world.clock.now
                 left -= sum(max_cost(node, now) - node.cost(now) for node in history.nodes)

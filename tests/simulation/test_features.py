@@ -78,6 +78,19 @@ def test_a_request_that_is_being_retried_is_dropped_when_max_price_falls_below_i
     assert [one.created_at - START > 600 for one in world.instances] == [True]
 
 
+def test_a_launch_that_was_not_sent_before_a_long_sleep_is_not_sent_after_it():
+    def sleep_before_the_launch(world):
+        if any(node.sent_at for node in history(world).nodes):
+            assert not world.instances
+            sleep(world, 8 * HOUR)
+        else:
+            world.clock.after(0.05, sleep_before_the_launch, world)
+
+    slow = (0, lambda world: world.outage("slow calls", 300))
+    world = run(Plan(limits={"budget": 1.0}), slow, (0.5, sleep_before_the_launch))
+    assert all(one.created_at < one.request.tags.expires_at for one in world.instances)
+
+
 def test_an_update_continues_from_the_checkpoint_with_new_code():
     first, second = history(run(Plan(at_stops=["update"]), (500, faults.pause))).generations
     assert (first.version, second.version, second.steps.first) == (1, 2, first.steps.last)
