@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 
-from elastictrain.policy import scaling, scheduling
+from elastictrain.policy import launch_failures, scaling, scheduling
 from elastictrain.policy.actions import Action, Release
 from elastictrain.policy.inputs import PolicyInputs
 from elastictrain.policy.launch_failures import covering
@@ -56,6 +56,8 @@ def release_spare(inputs: PolicyInputs, placement: Placement) -> list[Action]:
     for pool in sorted(idle, key=lambda pool: all(node.ready_at for node in idle[pool])):
         nodes = placement.held[pool]
         if partial := idle[pool][: len(nodes) % size]:
+            if _awaits_quota(inputs, placement, partial[0]):
+                continue
             if pool != placement.target or capacity >= len(inputs.active_trials):
                 return [scaling.release(inputs, placement, node) for node in partial]
             if covering(placement.failures, partial[0].offer):
@@ -65,6 +67,20 @@ def release_spare(inputs: PolicyInputs, placement: Placement) -> list[Action]:
         if has_spare and len(idle[pool]) >= size:
             return [Release(node) for node in idle[pool][:size]]
     return []
+
+
+def _awaits_quota(inputs: PolicyInputs, placement: Placement, node: Node) -> bool:
+    """Whether its group lacks quota that may be freed, and no other nodes have been rented instead.
+
+    Released, it would hold quota itself, so no later quota error would count as permanent.
+    """
+    failures = covering(launch_failures.recent(inputs), node.offer)
+    since = [failure for failure in failures if failure.time >= node.requested_at]
+    last = max(since, key=lambda failure: failure.time, default=None)
+    if not last or last.kind != "quota" or launch_failures.is_permanent(inputs, last):
+        return False
+    rented = ([one for one in nodes if one.machine] for nodes in placement.held.values())
+    return sum(_capacity(inputs, nodes) for nodes in rented) < len(inputs.active_trials)
 
 
 def rent(inputs: PolicyInputs, placement: Placement) -> list[Action]:

@@ -199,8 +199,16 @@ class Promises:
         ]
         require(set(assignment.damaged) <= set(corrupted), "an intact checkpoint counts as damaged")
         last = self._world.newest.get(assignment.trial)
+        if last and assignment.restore == 0 and self.came_after_its_generation(last):
+            return  # `--checkpoint none` holds until the ledger has seen a new checkpoint
         if last and last.number not in passed_over:
             require(base == last, f"commit {last.number} was lost")
+
+    def came_after_its_generation(self, manifest):
+        """Whether nodes that only looked lost committed it after the ledger had closed them."""
+        generations = self._ledger.history(EXPERIMENT).generations
+        ends = [g.ended_at for g in generations if g.number == manifest.generation and g.ended_at]
+        return bool(self._world.seen["stale_generation"] and ends) and manifest.time > max(ends)
 
     def training(self, part, step):
         """A generation has begun to train after `step`."""

@@ -12,6 +12,7 @@ from tests.simulation.world import World
 
 HOUR = 3600.0
 EXACT_QUOTA = {"quotas": {"east": 2, "west": 0}, "quota_seconds": 420, "sizes": (2,)}
+SEARCH = {"trials": 3, "parallel": 1, "space": {"lr": {"kind": "uniform", "low": 0.1, "high": 1}}}
 
 
 def history(world):
@@ -34,6 +35,16 @@ def test_a_first_launch_at_an_exact_quota_gets_past_a_zone_with_room_for_one():
     world.cloud.capacity["east-a"] = 1
     assert world.run().user.resumes == 0
     assert [one.offer.zone for one in world.cloud.instances] == ["east-a", "east-b", "east-b"]
+
+
+@pytest.mark.parametrize("search", [None, SEARCH])
+def test_a_resume_with_too_little_quota_in_two_regions_fails_and_does_not_rent_on(search):
+    quotas = {"quotas": {"east": 1, "west": 1}, "quota_seconds": 320}
+    world = World(Plan(sizes=(2,), search=search, metric=True, **quotas))
+    assert until_inactive(world).state == State.FAILED
+    world.cloud.quotas["east"] = 1  # the simulated user has raised it
+    world.user.resume()  # while the first nodes still hold it
+    assert "quota" in until_inactive(world).reason and len(world.instances) <= 8
 
 
 @pytest.mark.parametrize("notice", [0, 120])

@@ -256,17 +256,10 @@ class User:
         if not world.plan.search and (last := world.newest.pop(0, None)):
             world.seen["checkpoints were lost"] += 1
             world.contents.lose(0)
-            # Nothing can tell of them if only a generation that looked lost has made them.
-            unseen = world.seen["stale_generation"] and last.time > self._last_generation_end()
+            unseen = world.seen["flaky bucket"] or world.promises.came_after_its_generation(last)
+            # A ledger that could never read them cannot miss them.
             self._has_lost_checkpoints = not unseen or bool(self._ledger.checkpoints(EXPERIMENT))
             world.corrupted.clear()
-
-    def _last_generation_end(self):
-        ends = [
-            generation.ended_at or 0.0
-            for generation in self._ledger.history(EXPERIMENT).generations
-        ]
-        return max(ends, default=math.inf)
 
     def adopt(self, old_is_lost=False):
         """Run `etrain gc --adopt` on a new laptop."""
