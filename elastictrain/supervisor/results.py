@@ -143,6 +143,15 @@ class ResultCollector:
         elif any(map(_lost_work, own)):
             add_event(f"No checkpoint had been saved{whose}. {_FROM_THE_START}", important=True)
 
+    def _announce_unseen_start(self, trial: Trial, number: int) -> None:
+        """Report lost work if a generation that made a first checkpoint never told of its start."""
+        history = self._context.history()
+        own = {g.number: g for g in history.generations if g.trial == trial.number}
+        is_unseen = number in own and not own[number].started_at
+        if is_unseen and any(_lost_work(g) for g in own.values() if g.number < number):
+            text = f"Generation {number} started from the beginning, with no checkpoint saved"
+            self._context.add_event(f"{text}{_for_trial(history, trial)}.", important=True)
+
     def _announce_step_0(self, trial: Trial) -> None:
         """Report lost work if the restored checkpoint was saved before the first step."""
         history = self._context.history()
@@ -196,6 +205,8 @@ class ResultCollector:
                     reached = commit.depth if by_depth or commit.step is None else commit.step
                     ledger.change(generation, reached=reached)
                     ledger.refresh(trial, restore=None)
+                elif commit and commit.depth == 1 and not commit.replaces:
+                    self._announce_unseen_start(trial, manifest.generation)
             if fetched.nothing_saved and _user_script_succeeded(inputs, generation, fetched):
                 self._warn(ledger.open_generations(generation.experiment)[-1], NOTHING_SAVED)
             # A plain script shows how far it went back only by what it prints.

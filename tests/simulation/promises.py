@@ -18,7 +18,11 @@ _BLOCKING += ("stale_generation", "lost replies")
 DELIVERY_SECONDS = 5.0  # from a change of limits until every connected agent has received it
 CONFIRM_SECONDS = 300.0  # from the last fault until a blocked controller has ended
 RETRY_SECONDS = 600.0  # for which a run that was training must retry after any launch failure
-_FROM_ZERO = ("starts from the beginning", "Starting without a checkpoint")
+_FROM_ZERO = (
+    "starts from the beginning",
+    "started from the beginning",
+    "Starting without a checkpoint",
+)
 _ON_PURPOSE = (None, TerminationReason.RELEASED)
 
 
@@ -57,8 +61,11 @@ class Promises:
             unsent = [n for n in self._ledger.history(EXPERIMENT).billing if not n.machine]
             self._unavoidable = sum(self._cost_until(one, end) for one in self._cloud.instances)
             self._unavoidable += len(unsent) * ON_DEMAND_PRICE * 120 / 3600
-            # The price may still rise while a machine shuts down.
-            ending = sum(max(0.0, (one.ended_at or now) - now) for one in self._cloud.instances)
+            controllers = [one for one in self._cloud.billing if one.is_controller]
+            self._unavoidable += sum(o.offer.hourly for o in controllers) * CONFIRM_SECONDS / 3600
+            # The price may still rise while a machine shuts down, or in its first minute.
+            ends = [max(o.ended_at, o.created_at + 60) for o in self._cloud.instances if o.ended_at]
+            ending = sum(max(0.0, end - now) for end in ends)
             self._unavoidable += ending * ON_DEMAND_PRICE * (SPOT_MARGIN - 1) / 3600
         if "max_time" in lowered:
             left = max(new["max_time"] - world.user.active_seconds, cutoff.SAVE_SECONDS)

@@ -42,6 +42,20 @@ def test_a_start_from_0_is_reported_if_the_lost_node_was_never_seen_to_train():
     assert world.groups[0, 1].had_work and FROM_ZERO in events(world)
 
 
+def test_a_start_from_0_is_reported_if_only_its_checkpoints_show_it():
+    world = World(Plan(save_seconds=100))
+    world.inject(120, lose_a_node)
+    while (0, 2) not in world.groups:
+        world.tick()
+    machine = world.billing[-1]  # it looks lost from now on, and trains
+    machine.agent.mute(True)
+    machine.ignores_terminate_until = world.clock.now + 300
+    faults.partition(world, machine, 300)
+    generations = world.run().laptop.ledger.history(EXPERIMENT).generations
+    assert not generations[1].started_at and generations[2].restored
+    assert "Generation 2 started from the beginning, with no checkpoint saved." in events(world)
+
+
 def test_a_return_to_a_checkpoint_of_step_0_is_reported_if_it_loses_work():
     world = World(Plan(step_seconds=60, save_seconds=3000))
     world.inject(100, faults.pause)
