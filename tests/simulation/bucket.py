@@ -11,7 +11,7 @@ from elastictrain.storage.bucket import Bucket
 from elastictrain.storage.checkpoints import Manifest
 from tests.simulation.clock import require
 
-SAVED_ALONE = "saved alone"
+SAVED_ALONE = "whole"  # the name of a survivor's only file
 
 
 class Contents:
@@ -39,7 +39,8 @@ class Contents:
         if manifests:
             last = manifests[-1]
             own = manifest.nonce == last.nonce or not manifest.commit
-            if manifest.path == SAVED_ALONE:  # any survivor may, but never to go back
+            if [file.name for file in manifest.files] == [SAVED_ALONE]:
+                # Any survivor may commit, but never to go back.
                 own = not last.commit or last.commit.step <= manifest.commit.step
             require(own and manifest.generation >= last.generation, f"{key} is a stale writer's")
         manifests.append(manifest)

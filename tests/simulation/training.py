@@ -211,10 +211,10 @@ class Group:
             return
         bucket, step = self._bucket, self._step()
         key = f"{layout.save(self._trial, self._number, FINAL_SAVE)}/{part.assignment.rank}"
-        files = [StoredFile("whole", 1, "", 0, key)]
+        files = [StoredFile(SAVED_ALONE, 1, "", 0, key)]
         try:
             bucket.put(key, b".")
-            job = bucket, part.assignment, files, SAVED_ALONE
+            job = bucket, part.assignment, files, protocol.step_folder(step)
             survivor.commit(*job, Waiting(step), self._clock.now, self._took_over)
             self._world.seen["a survivor saved"] += 1
         except BucketError:
