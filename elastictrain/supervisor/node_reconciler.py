@@ -210,16 +210,18 @@ class NodeReconciler:
                 outlived = listing.asked_at > (node.gone_at or math.inf) + Traits.shutdown_seconds
                 gone_at = None if outlived else node.gone_at
                 ledger.refresh(node, seen_at=listing.asked_at, gone_at=gone_at)
-            elif machine.state == MachineState.GONE or not self._is_still_working(node):
+            elif machine.state == MachineState.GONE or not self._is_still_working(node, listing):
                 self._record_end(node, listing, confirmed=machine.state == MachineState.GONE)
         elif self._is_missing(node, listing):
             # It counts as gone only after a terminate call and a second listing.
             self._record_end(node, listing, confirmed=not node.alive)
 
-    def _is_still_working(self, node: Node) -> bool:
+    def _is_still_working(self, node: Node, listing: Listing) -> bool:
         """GCP may list a node as stopping all through its notice, while it trains and saves."""
         status, now = self._monitor.statuses.get(node.id), self._context.now()
         in_notice = status and now < min(status.gone_at or 0.0, status.time + FRESH_SECONDS)
+        if node.id not in listing.heartbeats:  # the bucket did not answer, which proves nothing
+            in_notice = in_notice or now < (node.gone_at or 0.0)
         in_job = node.offer.traits.batch  # a job is listed as running until it has ended
         return node.alive and not in_job and bool(in_notice or self._monitor.is_connected(node.id))
 

@@ -126,6 +126,18 @@ def test_a_node_that_is_listed_as_stopping_still_saves_in_its_notice():
     assert first.result == GenerationResult.STOPPED and second.steps.first == first.steps.last
 
 
+def test_a_node_that_is_listed_as_stopping_keeps_its_notice_while_the_bucket_fails():
+    world = World(Plan("gcp", sizes=(2,), step_seconds=10, stopping_in_notice=True))
+    world.bucket_fails = lambda: 510 < world.clock.now - START < 560
+    world.inject(500, lose_a_node, 120)
+    # A new supervisor does not connect to a machine that is stopping.
+    world.inject(505, lambda world: world.laptop.stop())
+    world.inject(506, lambda world: world.laptop.start())
+    world.inject(540, lambda world: world.notify())
+    first, second = history(world.run()).generations
+    assert first.result == GenerationResult.STOPPED and second.steps.first == first.steps.last
+
+
 def test_ec2_is_left_to_end_a_warned_node_in_its_first_hour():
     world = World(Plan(step_seconds=10))
     world.inject(500, lose_a_node, 120)
