@@ -147,8 +147,12 @@ class ResultCollector:
         """Report lost work if a generation that made a first checkpoint never told of its start."""
         history = self._context.history()
         own = {g.number: g for g in history.generations if g.trial == trial.number}
-        is_unseen = number in own and not own[number].started_at
-        if is_unseen and any(_lost_work(g) for g in own.values() if g.number < number):
+        if number not in own or own[number].started_at:
+            return
+        status = status_of(own[number], self._monitor.statuses, own[number].nodes[0])
+        if status and status.started_at and not own[number].result:
+            return  # the next pass announces it
+        if any(_lost_work(g) for g in own.values() if g.number < number):
             text = f"Generation {number} started from the beginning, with no checkpoint saved"
             self._context.add_event(f"{text}{_for_trial(history, trial)}.", important=True)
 
@@ -205,7 +209,7 @@ class ResultCollector:
                     reached = commit.depth if by_depth or commit.step is None else commit.step
                     ledger.change(generation, reached=reached)
                     ledger.refresh(trial, restore=None)
-                elif commit and commit.depth == 1 and not commit.replaces:
+                if commit and commit.depth == 1 and not commit.replaces:
                     self._announce_unseen_start(trial, manifest.generation)
             if fetched.nothing_saved and _user_script_succeeded(inputs, generation, fetched):
                 self._warn(ledger.open_generations(generation.experiment)[-1], NOTHING_SAVED)

@@ -56,6 +56,17 @@ def test_a_start_from_0_is_reported_if_only_its_checkpoints_show_it():
     assert "Generation 2 started from the beginning, with no checkpoint saved." in events(world)
 
 
+def test_a_start_from_0_is_reported_if_its_node_was_cut_off_until_after_a_checkpoint():
+    world = World(Plan("ssh", save_seconds=30))
+    world.inject(80, lose_a_node)
+    while (0, 2) not in world.groups:
+        world.tick()
+    world.cloud.cut_off(world.billing[-1], 900)
+    generations = world.run().laptop.ledger.history(EXPERIMENT).generations
+    assert not generations[1].started_at and generations[2].restored
+    assert "Generation 2 started from the beginning, with no checkpoint saved." in events(world)
+
+
 def test_a_return_to_a_checkpoint_of_step_0_is_reported_if_it_loses_work():
     world = World(Plan(step_seconds=60, save_seconds=3000))
     world.inject(100, faults.pause)
