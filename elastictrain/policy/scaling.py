@@ -159,8 +159,10 @@ def _nodes_to_rebalance(inputs: PolicyInputs, placement: Placement) -> list[Node
     """The target pool's nodes, if a new group's TTL would be twice that of nodes added to them."""
     offer, size, now = placement.offer, inputs.sizes[-1], inputs.now
     held = placement.held.get(Pool.of(offer), []) if offer else []
-    if not (offer and 0 < len(held) < size and _may_rent(inputs)):
+    if not (offer and len(held) < size and _may_rent(inputs)):
         return []
+    if not held:
+        return _spot_nodes_to_give_up(inputs, offer)
     setbacks = [failure.time for failure in covering(inputs.failures, offer)]
     setbacks += [node.ended_at or now for node in inputs.history.nodes if node.lost]
     is_risky = inputs.spec.limits.deadline or any(now - at < SCARCE_SECONDS for at in setbacks)
@@ -174,6 +176,20 @@ def _nodes_to_rebalance(inputs: PolicyInputs, placement: Placement) -> list[Node
     if work and work[0] < added_ttl:
         return []
     return held if budget.ttl(inputs, offer, size, billing) > 2 * added_ttl else []
+
+
+def _spot_nodes_to_give_up(inputs: PolicyInputs, offer: Offer) -> list[Node]:
+    """Those that would miss the deadline, and reserve the budget that on-demand needs for it."""
+    spot = [node for node in inputs.usable if node.offer.market == Market.SPOT]
+    if offer.market != Market.ON_DEMAND or not _misses_deadline(inputs, len(spot)):
+        return []
+    if covering(launch_failures.recent(inputs), offer):  # the run might be left with no nodes
+        return []
+    size, billing = inputs.sizes[-1], {node.id for node in inputs.history.billing}
+    leaving = billing - {node.id for node in spot}
+    work, ttl = inputs.history.work_left(size), budget.ttl(inputs, offer, size, leaving)
+    needed = (work[0] if work else 0.0) + budget.min_ttl(inputs)
+    return spot if ttl < needed <= budget.ttl(inputs, offer, size, billing) else []
 
 
 def _misses_deadline(inputs: PolicyInputs, count: int) -> bool:

@@ -140,6 +140,14 @@ def test_a_node_that_reserves_the_budget_is_replaced_if_alone_it_would_miss_the_
     assert len(history(world.run()).generations[-1].nodes) == 4
 
 
+def test_spot_nodes_that_reserve_the_budget_make_way_for_on_demand_before_the_deadline():
+    limits = {"deadline": 4200, "budget": 25.0}
+    world = World(Plan(sizes=(3, 4), step_seconds=24, limits=limits, promised=True))
+    world.inject(1000, lambda world: world.billing[0].preempt(30))
+    nodes = history(world.run()).nodes
+    assert [node.offer.market for node in nodes] == [Market.SPOT] * 4 + [Market.ON_DEMAND] * 4
+
+
 def test_a_node_that_froze_before_its_shortened_expiry_counts_until_its_watchdog():
     world = World(Plan("gcp", omits_ended=True, step_seconds=20, limits={"budget": 5.0}))
     world.inject(200, lambda world: world.outage("slow stops", 100))
