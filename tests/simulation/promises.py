@@ -2,8 +2,15 @@
 
 import math
 
-from elastictrain.policy import controller, cutoff, gpu_faults, repeated_failures, scaling
-from elastictrain.policy.budget import MAX_TTL, SPOT_MARGIN, max_cost
+from elastictrain.policy import (
+    controller,
+    cutoff,
+    estimates,
+    gpu_faults,
+    repeated_failures,
+    scaling,
+)
+from elastictrain.policy.budget import MAX_TTL, MIN_TTL_IN_RESTARTS, SPOT_MARGIN, max_cost
 from elastictrain.records import ENDED_STATES, NodeState, State, TerminationReason, TrialState
 from tests.simulation.clock import START, require
 from tests.simulation.cloud import EXTRAS_PRICE, LATEST_END, ON_DEMAND_PRICE, ZONES
@@ -18,6 +25,7 @@ _BLOCKING += ("stale_generation", "lost replies")
 DELIVERY_SECONDS = 5.0  # from a change of limits until every connected agent has received it
 CONFIRM_SECONDS = 300.0  # from the last fault until a blocked controller has ended
 RETRY_SECONDS = 600.0  # for which a run that was training must retry after any launch failure
+USUAL_START_SECONDS = 240.0  # from a request to the first step, at most, without a fault
 _FROM_ZERO = (
     "starts from the beginning",
     "started from the beginning",
@@ -278,6 +286,9 @@ class Promises:
             if world.seen["unreachable_zone"]:  # what it may have rented or run there, unseen
                 now = world.clock.now
                 left -= sum(max_cost(node, now) - node.cost(now) for node in history.nodes)
+                # A start that it delayed raises the minimum lifetime of the next nodes.
+                start = estimates.shortest_restart_seconds(history)
+                left -= group * MIN_TTL_IN_RESTARTS * max(0.0, start - USUAL_START_SECONDS) / 3600
             in_doubt = any(world.seen[f] for f in _UNOBSERVED)
             require(in_doubt or left < group / 3, f"it was paused with ${left:.2f} left")
         elif "limits.max_time" not in reason:
