@@ -1,5 +1,6 @@
 """Everything that a decision may depend on."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -38,6 +39,7 @@ class PolicyInputs:
     heard_at: Mapping[str, float] = field(default_factory=dict)  # when its last new status came
     watching_since: float = 0.0  # the supervisor has been up, awake and online since then
     listed_at: float = 0.0  # the ledger has every batch job that was in the queue then
+    leftovers_at: float = -math.inf  # when an earlier supervisor's untracked machines were found
     # Generations that are over, and whose final results have been read from the bucket.
     collected: frozenset[tuple[int, int]] = frozenset()
     checkpoint_gb_per_hour: float | None = None

@@ -56,7 +56,8 @@ def capacity_errors(failures: Sequence[LaunchFailure], now: float) -> list[Launc
 def is_permanent(inputs: PolicyInputs, failure: LaunchFailure) -> bool:
     """Whether waiting would not help, so that the user has to change something."""
     if failure.kind == "quota":
-        return not _holders(inputs, failure)
+        held_by_leftovers = failure.time < inputs.leftovers_at + QUOTA_HELD_SECONDS
+        return not (held_by_leftovers or _holders(inputs, failure))
     retry_anyway = inputs.history.since_resume and failure.count < TRIES
     return failure.kind != "capacity" and not retry_anyway
 

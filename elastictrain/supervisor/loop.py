@@ -101,6 +101,7 @@ class Supervisor:
             heard_at=monitor.heard_at,
             watching_since=monitor.watching_since,
             listed_at=self._reconciler.listed_at,
+            leftovers_at=self._reconciler.leftovers_at,
             collected=frozenset(self._results.collected),
             checkpoint_gb_per_hour=self._gb_per_hour,
             seconds_between_saves=self._save_gap,

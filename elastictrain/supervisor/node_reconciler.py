@@ -21,7 +21,7 @@ from elastictrain.records import (
 )
 from elastictrain.storage import layout
 from elastictrain.storage.bucket import BucketError
-from elastictrain.supervisor import batch_jobs, node_state, ownership
+from elastictrain.supervisor import batch_jobs, ledger_sync, node_state, ownership
 from elastictrain.supervisor.agent_monitor import AgentMonitor
 from elastictrain.supervisor.context import Context
 from provisioners.errors import CloudError
@@ -56,7 +56,9 @@ class NodeReconciler:
     def __init__(self, context: Context, monitor: AgentMonitor, role: str) -> None:
         self._context, self._monitor, self._role = context, monitor, role
         self._untracked: dict[str, list[Machine]] = {}  # by region
+        self._polled: set[str] = set()  # regions
         self.listed_at = 0.0  # see `PolicyInputs.listed_at`
+        self.leftovers_at = -math.inf  # see `PolicyInputs.leftovers_at`
 
     @property
     def has_untracked(self) -> bool:
@@ -68,7 +70,8 @@ class NodeReconciler:
         by_region: dict[str, list[Node]] = {r: [] for r, found in self._untracked.items() if found}
         keys_interval = min(FAST_POLL_SECONDS, len(billing) / KEY_READS_A_SECOND)
         for node in billing:
-            if node.sent_at is not None:
+            is_sent = node.sent_at is not None
+            if is_sent or (node.alive and self._may_have_leftovers(experiment, node.offer.region)):
                 by_region.setdefault(node.offer.region, []).append(node)
             elif not node.alive:
                 node_state.discard(context.ledger, node)
@@ -80,12 +83,20 @@ class NodeReconciler:
             prices, done = partial(self._fetch_prices, members), partial(self._on_prices, members)
             if context.due(("prices", pool), PRICE_SECONDS):
                 context.calls.start(("prices", pool), prices, done)
+        for region in self._polled - by_region.keys():
+            context.set_problem(("list", region), None)
+        self._polled |= by_region.keys()
         for region, members in by_region.items():
             interval = min(map(self._poll_seconds, members), default=FAST_POLL_SECONDS)
             listing = partial(self._list, experiment, region, members)
             context.poll(("list", region), interval, listing, partial(self._on_listing, region))
             for machine in self._untracked.get(region, []):
                 self._terminate(experiment, machine)
+
+    def _may_have_leftovers(self, experiment: Experiment, region: str) -> bool:
+        """Whether an earlier supervisor may have left machines there that no snapshot has."""
+        may_have_taken_over = experiment.nodes_requested >= ledger_sync.UNSEEN_NODES
+        return may_have_taken_over and region not in self._untracked  # not listed yet
 
     def _poll_seconds(self, node: Node) -> float:
         batch = node.offer.traits.batch
@@ -195,7 +206,10 @@ class NodeReconciler:
         live = [m for m in listing.machines if m.state != MachineState.GONE and m.id not in tracked]
         # An experiment that is supervised here has no controller, unless an earlier owner left one.
         alone = self._role == "node" and self._context.experiment().owner == SupervisedBy.HERE
-        self._untracked[region] = [m for m in live if alone or role_of(m.tags.node) == self._role]
+        untracked = [m for m in live if alone or role_of(m.tags.node) == self._role]
+        if untracked and self._may_have_leftovers(self._context.experiment(), region):
+            self.leftovers_at = listing.asked_at
+        self._untracked[region] = untracked
 
     def _update_node(self, node: Node, machine: Machine | None, listing: Listing) -> None:
         ledger = self._context.ledger

@@ -135,6 +135,15 @@ def test_an_adopter_knows_of_a_node_whose_launch_had_no_answer_yet():
     assert history(world).cost(world.clock.now) == pytest.approx(world.cloud.meter(), rel=0.05)
 
 
+def test_an_adopter_waits_for_the_quota_of_a_machine_that_is_in_no_snapshot():
+    world = World(Plan(sizes=(2,), quotas={"east": 2, "west": 0}, quota_seconds=300))
+    world.laptop.bucket_fails = lambda: world.clock.now > START + 0.5 and not world.was_adopted
+    world.inject(10, lambda world: world.laptop.stop())
+    world.inject(200, lambda world: world.user.adopt(True))
+    assert world.run().user.resumes == 0
+    assert {"sim-1", "sim-2"} == world.by_node.keys() - {node.id for node in history(world).nodes}
+
+
 def test_a_pause_of_adopted_nodes_says_that_it_loses_work():
     world = run(Plan(), (500, lambda world: world.user.adopt()), (600, faults.pause))
     events = [event.text for event in world.laptop.ledger.events(EXPERIMENT)]
