@@ -93,6 +93,26 @@ def test_a_boot_does_not_time_out_while_listings_fail():
     assert world.run().cloud.instances[0].reason == "no agent has been alive"
 
 
+def test_a_failed_listing_is_no_longer_shown_once_the_run_has_left_its_region():
+    world = World(Plan("gcp", insert_seconds=30))
+    world.cloud.capacity.update({"east-a": 0, "east-b": 0})
+    machines, shown = world.cloud.machines, []
+
+    def fail_in_the_east(region, *tags):
+        if region == "east":
+            raise TryAgain("No listing.")
+        return machines(region, *tags)
+
+    def look(world):
+        shown.append(world.laptop.ledger.experiment(EXPERIMENT).problem)
+
+    world.cloud.machines = fail_in_the_east
+    world.inject(25, look)
+    world.inject(900, look)
+    world.run()
+    assert shown == ["No listing.", None]
+
+
 def test_a_quota_that_covers_the_group_is_waited_for_whoever_uses_it():
     world = World(Plan(reports_quota=True, quotas={"east": 1, "west": 0}))
     world.cloud.used_by_others = 1
