@@ -44,11 +44,16 @@ def test_changed_keys_are_named_as_in_the_file(read, overrides, changed):
 
 
 @pytest.mark.parametrize(
-    ("row", "change"),
-    [("At any time", Change.LIVE), ("Never", Change.NEVER), (".*`--update`", Change.SETUP)],
+    ("when", "change"),
+    [
+        ("At any time", Change.LIVE),
+        ("Never|Only in .a move", Change.NEVER),
+        ("While .*, with `--update`", Change.SETUP),
+    ],
 )
-def test_the_manual_says_what_may_change(row, change):
-    manual = (Path(__file__).parents[2] / "docs/exp-yaml.md").read_text()
-    named = set(re.findall(r"`(.+?)`", re.search(rf"^\| {row} \|(.*)", manual, re.M)[1]))
+def test_the_manual_says_what_may_change(when, change):
+    manual = (Path(__file__).parents[2] / "docs/commands.md").read_text()
+    cells = re.findall(rf"^\| (.*) \| (?:{when})", manual, re.M)
+    named = set(re.findall(r"`(.+?)`", " ".join(cells)))
     documented = {setting.path for setting in SETTINGS if {setting.path, setting.section} & named}
     assert documented == {setting.path for setting in SETTINGS if setting.key.change is change}
