@@ -151,7 +151,8 @@ KILLED_AT = """
 import os, pkgutil, sys
 from elastictrain.cli import main
 owner, _, name = sys.argv.pop(1).rpartition(".")
-setattr(pkgutil.resolve_name(f"elastictrain.{owner}"), name, lambda *_: os.kill(os.getpid(), 9))
+die = lambda *arguments, **options: os.kill(os.getpid(), 9)
+setattr(pkgutil.resolve_name(f"elastictrain.{owner}"), name, die)
 main()
 """
 
