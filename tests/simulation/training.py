@@ -148,7 +148,7 @@ class Group:
         self._each = self._plan.step_seconds / assignment.nodes
         self.parts = {}
         self.phase, self.stopping = "gathering", False
-        self._claimed = self.stop_delayed = False
+        self._claimed = self._stop_delayed = False
         self._restored = self._committed = self._started_at = self._halted_at = None
         self._first = self._saves = 0
         self._took_over = False
@@ -194,6 +194,13 @@ class Group:
         return self._plan.survives and stepped and (self._took_over or self._step() > self._first)
 
     @property
+    def is_slow_to_stop(self):
+        """Its script is slow to stop, or its last save is waiting for the bucket."""
+        if self._stop_delayed or not self._world.is_on("flaky bucket"):
+            return self._stop_delayed
+        return any(p.active and (p.saves_alone or self.stopping) for p in self.parts.values())
+
+    @property
     def step_reached(self):
         return self._step() if self._started_at else None
 
@@ -236,8 +243,8 @@ class Group:
 
     def stop(self):
         if self.phase == "training" and self._world.during("slow stops"):
-            if not self.stop_delayed:
-                self.stop_delayed = True
+            if not self._stop_delayed:
+                self._stop_delayed = True
                 self._clock.at(self._world.end_of("slow stops"), self._stop_at_last)
         elif self.phase in ("gathering", "starting"):
             self.stopping = True
@@ -250,7 +257,7 @@ class Group:
                     part.agent.changed()
 
     def _stop_at_last(self):
-        self.stop_delayed = False
+        self._stop_delayed = False
         self.stop()
 
     def lose_node(self):

@@ -161,7 +161,7 @@ class World:
             return True  # the next listing may show it, and no event says so
         if any(one.up and one.preempted_at and not one.agent.connected for one in self.billing):
             return True  # only a fresh heartbeat shows that it is still at work
-        if self.is_on("slow stops") and any(g.stop_delayed for g in self.groups.values()):
+        if any(group.is_slow_to_stop for group in self.groups.values()):
             return True  # a lost connection counts from the last pass that saw it
         if self.controller and self.laptop.ledger.pending_requests(EXPERIMENT):
             return True  # a controller that does not apply them is terminated
