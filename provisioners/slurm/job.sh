@@ -96,10 +96,13 @@ wait_for_predecessor() {
 }
 
 run_nodes() {
-    hosts=
+    hosts= rank=0
     for name in $(scontrol show hostnames "$SLURM_JOB_NODELIST"); do
         address=$(sinfo --all --noheader --nodes="$name" --format=%o | head -n 1)
         hosts="$hosts $name=${address:-$name}"
+        # Before `started`, since commands may enter a node as soon as it is listed as running.
+        mkdir "$rank" || return
+        rank=$((rank + 1))
     done
     echo "$(date +%s)$hosts" >started
     # shellcheck disable=SC2086
@@ -155,7 +158,7 @@ node() {
         [ "${host%%=*}" != "$SLURMD_NODENAME" ] || break
         rank=$((rank + 1))
     done
-    mkdir "$chain/$number/$rank" && use_node "$number" "$rank" || exit
+    use_node "$number" "$rank" || exit
     . "$chain/settings"
     [ "$number" = 1 ] || nodes=$(for one in $nodes; do printf '%s ' "$one.$number"; done)
     ETRAIN_BATCH_NODES=$nodes ETRAIN_BATCH_RANK=$rank ETRAIN_BATCH_MASTER=$master \

@@ -109,3 +109,16 @@ def test_a_failed_command_loses_no_job_and_each_experiment_lists_only_its_own(
 
     assert {node: m.job.id for node, m in jobs.machines().items()} == {"a-1": job}
     assert len(queue := slurm.queue()) == 2 and all(map(str.isdecimal, queue))
+
+
+def test_a_node_that_is_listed_as_running_takes_commands_before_its_task_has_started(jobs):
+    gate = jobs.folder / "task-may-start"
+    wait = f"until [ -e {gate} ]; do sleep 0.1; done"
+    jobs.replace("srun", f'case "$*" in *"job.sh node "*) {wait} ;; esac; exec $real "$@"')
+    jobs.launch("a-1")
+    until(lambda: jobs.machines()["a-1"].state == MachineState.RUNNING, 120)
+    with jobs.slurm.transport(jobs.machines()["a-1"]).run("echo hello") as stream:
+        assert b"".join(iter(lambda: stream.recv(99), b"")).strip() == b"hello"
+    assert jobs.log() == []
+    gate.touch()
+    jobs.wait_for("start a-1")
