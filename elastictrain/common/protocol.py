@@ -381,7 +381,7 @@ class GenerationStatus:
     warnings: tuple[str, ...] = ()
     exit_info: ExitInfo | None = field(default=None, metadata={"stored_as": "ending"})
     restored_name: str | None = None  # that checkpoint in the script's terms: its path and step
-    can_survive: bool = False  # it saves if another node is lost, or is doing so
+    can_survive: bool = False  # it may save if another node is lost, or is doing so
     silent_nodes: tuple[int, ...] = ()  # the ranks of those whose heartbeats have stopped
 
 

@@ -45,7 +45,7 @@ class Rescue:
         self._peers: PeerWatch | None = None
         self._uploader = Uploader(context, "survivor-staging")
         self.begun = self._ended = self._ranks_wait = False
-        self._saved = self._failed = False
+        self._saved = self._failed = self._knows_of_loss = False
         self._began_at = self._working_at = time.monotonic()
         self.fault = ""  # why the ranks save although no node is lost
 
@@ -55,8 +55,15 @@ class Rescue:
 
     @property
     def is_possible(self) -> bool:
-        """Whether this node would save, or is saving, so that it must not be killed for a loss."""
-        return not self._ended and (self.begun or self._script.can_survive)
+        """Whether this node may save, or is saving, so that it must not be killed for a loss."""
+        return not self._ended and (self.begun or self._script.can_survive or self._is_undecided)
+
+    @property
+    def _is_undecided(self) -> bool:
+        """In the first step, which may have ended by the time the supervisor acts on the status."""
+        script = self._script
+        in_first_step = script.announces_saves and script.recovery is None
+        return in_first_step and self._assignment().recover and not self._knows_of_loss
 
     @property
     def allows_takeover(self) -> bool:
@@ -75,7 +82,12 @@ class Rescue:
         if self._script.control.lost and not self.begun:  # they were taken over only to save
             self.begun = True
             return True
-        if self.begun or not self.is_possible or assignment.command == "kill":
+        if assignment.lost and not self._knows_of_loss:
+            self._script.read_events()
+            self._knows_of_loss = True
+        if self.begun or self._ended or not self._script.can_survive:
+            return False
+        if assignment.command == "kill":
             return False
         if assignment.peer_timeout and not self._peers:
             self._peers = PeerWatch(assignment, self._context.coordination)

@@ -50,6 +50,36 @@ def test_without_node_0_the_survivor_that_is_furthest_commits(cluster):
     assert "Node 0 was lost by step 8" in survivors[1].status().warnings[0]
 
 
+FIRST_STEP = """
+send(protocol.Hello(True))
+while not (control / "first-step-ends").exists(): time.sleep(0.02)
+"""
+
+
+def start_first_step(cluster):
+    """Returns the node and its control folder, once the agent has read the script's hello."""
+    node = cluster.start(FIRST_STEP + SURVIVES.format(step=1, best=None), 0, 2, recover=True)
+    until(lambda: node._training and node._context.script.hello, TIMEOUT)
+    return node, node._context.script.folder
+
+
+def test_ranks_are_not_killed_on_a_status_from_just_before_their_first_step_ended(cluster):
+    node, control = start_first_step(cluster)
+    assert node.status().can_survive  # the supervisor may still hold this when a node is lost
+    (control / "first-step-ends").touch()
+    until(lambda: node._context.script.can_survive, TIMEOUT)
+    lose(1, node)
+    assert outcomes(node) == [Outcome.ABORTED]
+    assert cluster.checkpoint == {"step-00000001/state": "rank 0"}
+
+
+def test_a_loss_in_the_first_step_is_not_waited_for(cluster):
+    node, _ = start_first_step(cluster)
+    lose(1, node)
+    until(lambda: not node.status().can_survive, TIMEOUT)
+    assert node.status().exit_info is None
+
+
 def test_steps_are_redone_if_the_best_checkpoint_is_not_in_the_bucket(cluster):
     (node,) = start(cluster, SURVIVES.format(step=7, best=5), [0])
     lose(1, node)
