@@ -20,17 +20,29 @@ class Record:
     def __init__(self, file):
         self.file = file
 
-    def generations(self):
-        """For each: its size, and the samples of every step that all its ranks finished."""
+    def _shares(self):
         shares = defaultdict(lambda: defaultdict(dict))
         text = self.file.read_text() if self.file.exists() else ""
         for line in text.split("\n")[:-1]:
             start, size, step, rank, seen = json.loads(line)
             shares[start, size][step][rank] = seen
+        return shares
+
+    def generations(self):
+        """For each: its size, and the samples of every step that all its ranks finished."""
         return [
             (size, {n: joined(ranks) for n, ranks in steps.items() if len(ranks) == size})
-            for (_, size), steps in shares.items()
+            for (_, size), steps in self._shares().items()
         ]
+
+    def interrupted(self):
+        """By generation and step, the samples of the steps that only some ranks finished."""
+        return {
+            (number, step): joined(ranks)
+            for number, ((_, size), steps) in enumerate(self._shares().items())
+            for step, ranks in steps.items()
+            if len(ranks) < size
+        }
 
     def trains_on(self, size, steps=6):
         generations = self.generations()
@@ -100,7 +112,12 @@ def test_a_group_that_shrinks_and_grows_trains_as_one_undisturbed_node_does(clou
     for number, ((_, before), (_, after)) in enumerate(pairwise(generations)):
         assert min(after) == max(before) + 1 or number == unwarned
     assert all(seen == samples[n] for _, steps in generations for n, seen in steps.items())
-    assert {n for _, steps in generations for n in steps} == samples.keys()
+    finished = {n for _, steps in generations for n in steps}
+    for (number, step), seen in record.interrupted().items():  # the survivor finishes it alone
+        assert number == unwarned and step == max(generations[number][1]) + 1
+        assert set(seen) <= set(samples[step])
+        finished.add(step)
+    assert finished == samples.keys()
 
     losses = etrain.series(run.history.trials[0], "loss")
     assert [step for step, _, _ in losses] == list(samples)
