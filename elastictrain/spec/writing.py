@@ -42,7 +42,7 @@ def dump(keys: dict[str, Any]) -> str:
 
 class _Dumper(yaml.SafeDumper):
     # This package's parser decides what needs quotes, not the rules of YAML 1.1.
-    yaml_implicit_resolvers: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
 
     def represent_data(self, data: Any) -> yaml.Node:
         if isinstance(data, dict):
