@@ -85,9 +85,8 @@ class Rescue:
         if assignment.lost and not self._knows_of_loss:
             self._script.read_events()
             self._knows_of_loss = True
-        if self.begun or self._ended or not self._script.can_survive:
-            return False
-        if assignment.command == "kill":
+        is_over = self._ended or assignment.command == "kill"
+        if self.begun or is_over or not self._script.can_survive:
             return False
         if assignment.peer_timeout and not self._peers:
             self._peers = PeerWatch(assignment, self._context.coordination)
