@@ -53,6 +53,11 @@ def joined(shares):
     return [sample for rank in sorted(shares) for sample in shares[rank]]
 
 
+def has_reported_a_step(history):
+    steps = history.generations[-1].steps
+    return steps and steps.last > steps.first
+
+
 def undisturbed(folder, steps):
     folder.mkdir()
     record = Record(folder / "record")
@@ -77,10 +82,7 @@ def test_a_group_that_shrinks_and_grows_trains_as_one_undisturbed_node_does(clou
         SCRIPT.read_text(),
         launcher="torchrun",
         env={"RECORD": str(record.file)},
-        params={
-            "steps": 10**6,
-            "pace": 0.1,
-        },  # it is given fewer steps once it has been through all
+        params={"steps": 10**6, "pace": 0.1},  # the `resume` below lowers the steps
         resources={"regions": ["us-east-2"], "instance_type": "g4dn.xlarge"},
         metric={"name": "score", "goal": "min"},
     )
@@ -90,6 +92,7 @@ def test_a_group_that_shrinks_and_grows_trains_as_one_undisturbed_node_does(clou
     cloud.set_capacity("*", 0)
     cloud.preempt(run.history.generations[-1].nodes[0], notice=30)
     run.until(lambda _: record.trains_on(most - 1))
+    run.until(has_reported_a_step)  # the ledger is behind the script's own record
     assert run.status()["steps_lost"] == 0
 
     unwarned = None
