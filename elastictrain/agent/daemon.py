@@ -280,7 +280,7 @@ class AbandonedGeneration:
             self._status = protocol.decode(final, GenerationStatus)
             return
         if control_dir.exists():
-            exit_info = ExitInfo(Outcome.CRASHED, time.time(), "The node's agent was restarted")
+            exit_info = ExitInfo(Outcome.CRASHED, time.time(), protocol.AGENT_RESTARTED)
         else:
             stopped = assignment.command == "stop"
             exit_info = ExitInfo(Outcome.STOPPED if stopped else Outcome.ABORTED, time.time())

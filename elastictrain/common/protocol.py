@@ -320,6 +320,7 @@ BATCH_STATE_FILE = "desired-{rank}.json"  # among a batch job's files: a `Desire
 
 WARNING_PREFIX = "warning: "  # of a warning's copy in the log
 TRYING_AGAIN = "Trying again."  # the start of a warning about an error that is being retried
+AGENT_RESTARTED = "The node's agent was restarted"  # an exit's reason, which decisions read back
 
 
 class Outcome(_Text):

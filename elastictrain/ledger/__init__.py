@@ -168,6 +168,11 @@ class Ledger(threading.local):
         query = "WHERE experiment = ? AND trial = ? ORDER BY number DESC LIMIT 1"
         return next(iter(self._select(Checkpoint, query, trial.experiment, trial.number)), None)
 
+    def has_checkpoint_before(self, g: Generation) -> bool:
+        """Whether an earlier generation of the trial has made one."""
+        query = "WHERE experiment = ? AND trial = ? AND generation < ? LIMIT 1"
+        return bool(self._select(Checkpoint, query, g.experiment, g.trial, g.number))
+
     def restored_checkpoint(self, g: Generation) -> Checkpoint | None:
         query = "WHERE experiment = ? AND trial = ? AND number = ?"
         return next(iter(self._select(Checkpoint, query, g.experiment, g.trial, g.restored)), None)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from elastictrain.common.protocol import ExitInfo, Outcome
+from elastictrain.common.protocol import AGENT_RESTARTED, ExitInfo, Outcome
 from elastictrain.policy import gpu_faults, survivors
 from elastictrain.policy.actions import Action, CloseGeneration, Release, StopGeneration
 from elastictrain.policy.inputs import PolicyInputs
@@ -138,7 +138,7 @@ def suspect(inputs: PolicyInputs, trial: int) -> int | None:
     if not recent or (last := recent[-1]).reached is not None:
         return None
     stepped = last.steps is not None and last.steps.last > last.steps.first
-    if stepped or last.result != GenerationResult.CRASHED:
+    if stepped or last.result != GenerationResult.CRASHED or last.reason == AGENT_RESTARTED:
         return last.suspect  # the commit before has not failed, and has no successor yet
     tried = last.suspect is not None or any(g.suspect == last.restored for g in recent)
     return None if tried else last.restored

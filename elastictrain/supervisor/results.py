@@ -65,7 +65,7 @@ class ResultCollector:
             statuses = [status_of(generation, self._monitor.statuses, n) for n in generation.nodes]
             for warning in dict.fromkeys(w for one in statuses if one for w in one.warnings):
                 generation = self._warn(generation, warning)
-            if not (status := statuses[0]):
+            if not (status := statuses[0]) or _is_behind(status, generation):
                 continue
             trial = ledger.trial(generation)
             if status.started_at and not generation.started_at:
@@ -99,7 +99,7 @@ class ResultCollector:
             over = generation_results.is_over(inputs, generation)
             if over or (status and status.committed != cursor.committed):
                 pause = RETRY_SECONDS if cursor.failures else 0.0
-            elif status and (status.steps or inputs.spec.metric):
+            elif status and status.started_at and (status.steps or inputs.spec.metric):
                 usual = log_segments.pause(inputs.now - generation.began_at, METRICS_SECONDS)
                 pause = SEARCH_SECONDS if inputs.spec.search else usual
             else:
@@ -138,7 +138,7 @@ class ResultCollector:
             add_event(f"Restored {status.restored_name or 'the last checkpoint'}{source}{whose}")
         elif trial.restore == 0:
             add_event("Starting without a checkpoint")
-        elif self._context.ledger.last_checkpoint(trial):
+        elif self._context.ledger.has_checkpoint_before(started):
             self._warn(started, f"No checkpoint could be restored{whose}. {_FROM_THE_START}")
         elif any(map(_lost_work, own)):
             add_event(f"No checkpoint had been saved{whose}. {_FROM_THE_START}", important=True)
@@ -247,6 +247,18 @@ class ResultCollector:
             ledger.change(trial, rungs=trial.rungs + search.rungs(series)[len(trial.rungs) :])
             count = len(series)
         cursor.values = count
+
+
+def _is_behind(status: GenerationStatus, generation: Generation) -> bool:
+    """Whether the ledger knows more, as after a restart of the supervisor or of the agent.
+
+    A new supervisor first reads the heartbeat, which is some seconds old.
+    """
+
+    def progress(one: GenerationStatus | Generation) -> tuple[bool, bool, float]:
+        return bool(one.started_at), bool(one.steps), (one.steps and one.steps.last_at) or 0.0
+
+    return progress(status) < progress(generation)
 
 
 def _for_trial(history: History, trial: Trial) -> str:

@@ -101,6 +101,7 @@ FALLEN_BACK = {"suspect": 7, "restored": 5}
         ([AT_ONCE | {"steps": None, "reached": 3}], None),
         ([AT_ONCE | {"restored": None}], None),
         ([AT_ONCE | {"result": PREEMPTED}], None),
+        ([AT_ONCE | {"reason": "The node's agent was restarted"}], None),  # as every version says
         # The one before crashed too, so the fault is the script's.
         ([AT_ONCE, AT_ONCE | FALLEN_BACK], None),
         ([AT_ONCE, AT_ONCE | FALLEN_BACK, AT_ONCE], None),
