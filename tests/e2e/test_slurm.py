@@ -302,6 +302,7 @@ def test_an_unattended_job_leaves_the_queue_after_max_time(cluster, etrain):
     other = cluster.slurm("sbatch", "--parsable", "--nodes=2", "--exclusive", "--wrap=sleep 999")
     run = etrain.launch(cluster.project(limits={"max_time": "30s"}))
     cluster.until(lambda: len(cluster.slurm.queue()) == 2)
+    run.until(lambda history: history.nodes[0].machine)  # the reply of sbatch is in the ledger
     run.kill_supervisor()
     cluster.until(lambda: cluster.slurm.queue() == [other])
     cluster.slurm("scancel", other)
