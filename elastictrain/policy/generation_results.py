@@ -112,7 +112,9 @@ def _result(
         return GenerationResult.SUCCEEDED, None
     if first(Outcome.STOPPED) or command != "run":
         return GenerationResult.STOPPED, None
-    return GenerationResult.CRASHED, first(Outcome.CRASHED)
+    # A new agent reports its restart late, when the other nodes may have failed because of it.
+    restarted = next((one for one in found if one.reason == AGENT_RESTARTED), None)
+    return GenerationResult.CRASHED, restarted or first(Outcome.CRASHED)
 
 
 def crashes_in_a_row(generations: Sequence[Generation], since: float) -> int:

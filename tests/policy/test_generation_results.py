@@ -59,6 +59,12 @@ def test_the_reason_is_the_first_crash_that_does_not_blame_a_peer():
     assert closing([echo, replace(bug, time=NOW, reason="later"), bug]).generation.reason == "bug"
 
 
+def test_an_agents_restart_is_the_reason_although_a_peer_has_failed_before_it_is_reported():
+    restarted = ExitInfo(Outcome.CRASHED, NOW, "The node's agent was restarted")
+    peer = ExitInfo(Outcome.CRASHED, NOW - 1, "ncclSystemError")
+    assert closing([restarted, peer]).generation.reason == restarted.reason
+
+
 @pytest.mark.parametrize(("before", "state"), [(2, TrialState.PENDING), (3, TrialState.FAILED)])
 def test_the_crash_after_the_last_restart_fails_the_trial(before, state):
     assert closing([Outcome.CRASHED], series(*[{"result": CRASHED}] * before)).trial_state == state
