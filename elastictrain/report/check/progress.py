@@ -33,6 +33,7 @@ _COUNTER = re.compile(
     r"|(?P<bar>[|━╸╺─] +)?(?<![\w./:-])(?P<done>\d+)/ *(?P<total>\d+)(?![\w/]|\.\d)",
     re.IGNORECASE,
 )
+_EPOCH = re.compile(r"(?i)(?<![a-z])(?:epoch|ep|train(?=: \d+ \[))[\s'\":=#\[(|_-]*(\d+)")
 _NUMBER = re.compile(r"[-+]?\d+(?:[.:/-]\d+|,\d{3}\b|e[-+]?\d+)*[a-zA-Z%]*")
 _ENDS_WITH_A_TIME = re.compile(r"(?i)(time|elapsed|sec(ond)?s?|min(ute)?s?)\W*$")
 _UNMARKED = "unmarked"  # begins the key of a counter that no word marks
@@ -50,6 +51,7 @@ class Sample(NamedTuple):
     total: float | None = None
     by_time: bool = False  # its value may depend on the clock, as a bar's does
     is_name: bool = False
+    epoch: int | None = None  # the last one printed, up to and including its line
 
 
 Key = tuple[object, ...]
@@ -77,11 +79,15 @@ def counters(lines: Iterable[LogLine], regex: str | None = None) -> Series:
     found: Series = defaultdict(list)
     unmarked: Series = defaultdict(list)
     texts = list(_texts(lines))
+    epochs: dict[int | None, int] = {}  # by rank
     for line, text in texts:
+        if printed := _EPOCH.search(text):
+            epochs[line.rank] = int(printed[1])
+        epoch = epochs.get(line.rank)
         for index, match in enumerate(_NUMBER.finditer(text)):
             number, before = match[0].replace(",", ""), text[: match.start()]
             if number.isdecimal() and not _ENDS_WITH_A_TIME.search(before[-20:]):
-                sample = Sample(int(number), line.time, _up_to(text, match.end()))
+                sample = Sample(int(number), line.time, _up_to(text, match.end()), epoch=epoch)
                 unmarked[_UNMARKED, line.rank, index, *_LABEL.findall(text)].append(sample)
         for match in _COUNTER.finditer(text):
             value = float((match["value"] or match["done"]).replace(",", ""))
@@ -92,7 +98,8 @@ def counters(lines: Iterable[LogLine], regex: str | None = None) -> Series:
                 value = -1  # a bar is drawn empty at first, also after a resume
             label = _LABEL.findall(text[: match.start("value" if match["value"] else "done")])
             total = float(end) if (end := match["end"] or match["total"]) else None
-            sample = Sample(value, line.time, _up_to(text, match.end()), total, bool(match["bar"]))
+            shown = _up_to(text, match.end())
+            sample = Sample(value, line.time, shown, total, bool(match["bar"]), epoch=epoch)
             found[line.rank, match["total"], sample.by_time, *label].append(sample)
     if regex and "step" in re.compile(regex).groupindex:
         with closing(Matcher(regex)) as matcher:
@@ -187,6 +194,8 @@ def _compare(first: list[Sample], second: list[Sample], saved_at: float) -> Comp
     after, limit = _beginning(second, max(first).value), _start_limit(first, second)
     is_past = saved and saved.value > limit
     if after.value <= limit:
+        if saved and _is_later_epoch(saved, after) and not _spans_epochs(first, second):
+            return None  # it may count the batches of an epoch
         return Comparison(Trend.REPEATS, first[0], saved, after) if is_past else None
     # A count that goes on joins the first run's. A clock or a random number does not.
     rise = max(_rises(first) or _rises(second))
@@ -198,6 +207,16 @@ def _compare(first: list[Sample], second: list[Sample], saved_at: float) -> Comp
     expected = min(reached[-2], 0.9 * reached[-1]) if len(reached) > 1 else 0
     trend = Trend.GOES_ON if after.value >= expected else Trend.GOES_BACK
     return Comparison(trend, first[0], saved, after)
+
+
+def _is_later_epoch(before: Sample, after: Sample) -> bool:
+    return before.epoch is not None and after.epoch is not None and after.epoch > before.epoch
+
+
+def _spans_epochs(*runs: list[Sample]) -> bool:
+    """Whether a counter was seen to rise from one epoch into the next."""
+    pairs = (pair for samples in runs for pair in pairwise(samples))
+    return any(_is_later_epoch(old, new) and new.value > old.value for old, new in pairs)
 
 
 def _is_steady(samples: list[Sample]) -> bool:

@@ -111,12 +111,7 @@ def _judge_resume(
     warned, goes_on = run.warning("STARTED AGAIN"), Trend.GOES_ON in trends
     if run.crashed:
         reason = f"The script failed after the restore. {run.generation.reason}."
-        cure = (
-            "Correct that error. Check that the script takes `checkpoint.resume_args` as they are,",
-            "and that all the files which it loads are in `checkpoint.dir` or under `data`.",
-        )
-        if any("Weights only load failed" in line for line in run.generation.tail):
-            cure = _LOAD_OBJECTS
+        cure = _crash_cure(rehearsal, run)
         return Verdict(None if goes_on else False, reason, cure, run.generation.tail)
     same_losses = losses and losses.trend == Trend.REPEATS
     if not goes_on and (Trend.REPEATS in trends or ((warned or same_losses) and not trends)):
@@ -165,6 +160,23 @@ def _no_evidence(rehearsal: Rehearsal, run: Run) -> Verdict:
     cure = "Let it print and save more often, so that three of each fit in half of the time limit."
     no_step = 'If the number that rises is not its step, print that too: print(f"step {step}")'
     return Verdict(None, reason, (cure, no_step, *_more_time(rehearsal)))
+
+
+def _crash_cure(rehearsal: Rehearsal, run: Run) -> tuple[str, ...]:
+    if any("Weights only load failed" in line for line in run.generation.tail):
+        return _LOAD_OBJECTS
+    cure = (
+        "Correct that error. Check that the script takes `checkpoint.resume_args` as they are,",
+        "and that all the files which it loads are in `checkpoint.dir` or under `data`.",
+    )
+    checkpoint = rehearsal.spec.checkpoint
+    if checkpoint.resume_args and "*" in (checkpoint.pattern or ""):
+        return (
+            *cure,
+            f"`{{checkpoint}}` is the newest match of `{checkpoint.pattern}`.",
+            "If that can be another file, such as an evaluation's, narrow `checkpoint.pattern`.",
+        )
+    return cure
 
 
 def _resume_cure(rehearsal: Rehearsal, run: Run) -> tuple[str, ...]:

@@ -98,6 +98,20 @@ def imagenet_example(epoch, noise):
     yield Save("checkpoint.pth.tar")
 
 
+def detr(epoch, noise):
+    for step in (0, 10, 20, 30, 39):
+        yield f"Epoch: [{epoch}]  [{step:2}/40]  eta: 0:00:05  lr: 0.000100  loss: {noise():.4f}"
+    yield f"Epoch: [{epoch}] Total time: 0:00:23 ({noise():.4f} s / it)"
+    yield Save("checkpoint.pth")
+    yield from (f"Test:  [{step}/2]  eta: 0:00:03  loss: {noise():.4f}" for step in (0, 1))
+
+
+def epoch_headings(epoch, noise):
+    yield f"Epoch {epoch + 1}"
+    yield from (f"  batch {step} loss: {noise():.4f}" for step in (10, 20, 30, 40))
+    yield Save()
+
+
 def with_timestamps(epoch, noise):
     for step in range(40 * epoch + 10, 40 * epoch + 41, 10):
         clock = f"2026-12-29 08:{random.randint(10, 59)}:{random.randint(10, 59)},{step:03}"
@@ -120,6 +134,7 @@ def json_lines(epoch, noise):
 SCRIPTS = [
     *(nanogpt, timm, lightning, lightning_with_rich, lightning_without_a_bar, trainer),
     *(accelerate, keras, yolov5, imagenet_example, with_timestamps, table, json_lines),
+    *(detr, epoch_headings),
 ]
 START = [
     "Namespace(epochs=10, max_steps=400, batch_size=8)",
@@ -149,6 +164,19 @@ def test_a_real_script_is_judged_by_its_output(script, epochs, read):
     assert verdict([0]) is False
     assert verdict(range(epochs + 2)) is False  # it has overtaken the first run
     assert verdict([]) is None
+
+
+@pytest.mark.parametrize("script", [detr, epoch_headings, timm, imagenet_example, keras, lightning])
+def test_batches_may_count_anew_after_a_first_run_of_one_epoch(script):
+    random.seed(0)
+
+    def verdict(second):
+        return judge(rehearsal(output(script, [0]), output(script, second))).resumed
+
+    assert verdict([1]) is not False
+    assert verdict([1, 2]) is True
+    assert verdict([0]) is not True
+    assert verdict([0, 1, 2]) is not True
 
 
 def steps(*numbers, text="step {}"):
@@ -248,6 +276,16 @@ CASES = {
         ["epoch 1 step 40"],
         None,
     ),
+    "the epochs go on, and a step that spans them starts again": (
+        ["epoch 0 step 10", "epoch 0 step 20", Save()],
+        ["epoch 1 step 10", "epoch 1 step 20", "epoch 2 step 30"],
+        None,
+    ),
+    "its only epoch is repeated": (
+        [*steps(0, 10, 20, text="Epoch: [0] [{}/25]"), Save()],
+        ["Epoch: [0] [0/25]"],
+        False,
+    ),
     "only the best score was restored": (
         [*steps(0, 1, text="best at epoch {}"), *steps(1, 2, 3, 4), Save()],
         [*steps(1, 2, 3), "best at epoch 2"],
@@ -340,6 +378,9 @@ def test_reported_steps_need_no_output(reported, resumed):
 UNREAD = ("THE SCRIPT STARTED AGAIN. It trains without having opened out/last.pt",)
 NO_MATCH = ('`checkpoint.pattern` "last.pt" matches nothing. "**/last.pt" would match.',)
 NO_FLAG = SPEC.model_copy(update={"checkpoint": Checkpoint(dir="out")})
+ANY_PTH = SPEC.model_copy(
+    update={"checkpoint": SPEC.checkpoint.model_copy(update={"pattern": "**/*.pth"})}
+)
 ENDED = {"result": SUCCEEDED}
 
 
@@ -362,6 +403,11 @@ FAILURES = {
         'pattern: "**/last.pt"',
     ),
     "a crash on the checkpoint": (rehearsal(FIRST, run([], result=CRASHED)), False, "that error"),
+    "the pattern may match another file": (
+        rehearsal(FIRST, run([], result=CRASHED), spec=ANY_PTH),
+        False,
+        "narrow `checkpoint.pattern`",
+    ),
     "objects in the checkpoint": (
         rehearsal(FIRST, run([], result=CRASHED, tail=("Error: Weights only load failed. This",))),
         False,
