@@ -1,9 +1,11 @@
 """Save on a preemption notice, and report metrics, from the Hugging Face Trainer."""
 
+import atexit
 import time
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from elastictrain.train.agent_client import has_agent
@@ -31,6 +33,7 @@ class ElasticCallback(TrainerCallback):
         if not has_agent():
             return
         self._sync = TrainerSync(RankGroup(), state.global_step, state.max_steps)
+        _keep_default_group()
         if not Path(args.output_dir or "").resolve().is_relative_to(self._sync.checkpoint_dir):
             raise ValueError(
                 f"The Trainer saves in {args.output_dir}, which etrain does not keep, so a "
@@ -70,3 +73,12 @@ class ElasticCallback(TrainerCallback):
     ) -> None:
         if self._sync:
             self._sync.reporter.flush()
+
+
+def _keep_default_group() -> None:
+    """Keep the default process group until exit, so that the Trainer's DDP does not free it.
+
+    DDP would wait for gloo's threads while it holds the GIL, which they may need: a deadlock.
+    """
+    groups = [dist.group.WORLD]
+    atexit.register(groups.clear)

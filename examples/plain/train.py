@@ -74,6 +74,7 @@ def main() -> None:
             torch.save(state, "out/ckpt.pt")
 
     dist.barrier()
+    del parallel  # with gloo, freeing it after its process group can deadlock
     dist.destroy_process_group()
 
 

@@ -1,5 +1,6 @@
 """The callbacks, in the real trainers."""
 
+import gc
 import os
 import sys
 from importlib import import_module
@@ -162,6 +163,23 @@ def test_pytorch_lightning_saves_on_a_notice_with_or_without_the_other_package(a
     (second,) = agents.run(pytorch_lightning, events=None, alone=alone)
     assert first.events(Stopping) and second.events(Started) == [Started(3, 9)]
     assert first.notes("step") + second.notes("step") == list(range(1, 10))
+
+
+def gloo_threads():
+    names = [task.read_text() for task in Path("/proc/self/task").glob("*/comm")]
+    return sum("gloo_runloop" in name for name in names)
+
+
+def frees_its_trainer():
+    hugging_face()
+    torch.distributed.destroy_process_group()
+    gc.collect()
+    note(threads=gloo_threads())
+
+
+def test_the_trainers_ddp_never_ends_gloos_threads_which_could_deadlock(agents):
+    for node in agents.run(frees_its_trainer, 2):
+        assert node.notes("threads") == [2]  # the default group's
 
 
 def test_a_trainer_that_saves_only_its_best_still_saves_on_notice(agents):
