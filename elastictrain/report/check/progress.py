@@ -24,16 +24,18 @@ LAG_SECONDS = 0.5  # by which a line's time may be off
 UNIX_TIME = 10**9  # a larger number is a time, as in "last update 1798530000"
 
 _WORDS = r"epoch|ep|step|iteration|iter|itr|it|batch|update|episode|round|timestep"
+_TIMM_EPOCH = r"train(?=: \d+ \[)"  # as in "Train: 3 ["
+_SEPARATOR = r"[\s'\":=#\[(|_-]*"  # between a word and its number
 _COUNTER = re.compile(
-    # "Epoch 3/10", "iter 400:", "'epoch': 0.5", "global_step=7", and timm's "Train: 3 ["
-    rf"(?<![a-z/])(?<!per )(?P<word>(?:{_WORDS})e?s?|train(?=: \d+ \[))(?:_?(?:num|idx))?"
-    r"[\s'\":=#\[(|_-]*(?P<value>\d+(?:,\d{3})*(?:\.\d+)?)(?![\da-z%]|[:.]\d)"
+    # "Epoch 3/10", "iter 400:", "'epoch': 0.5", "global_step=7"
+    rf"(?<![a-z/])(?<!per )(?P<word>(?:{_WORDS})e?s?|{_TIMM_EPOCH})(?:_?(?:num|idx))?"
+    rf"{_SEPARATOR}(?P<value>\d+(?:,\d{{3}})*(?:\.\d+)?)(?![\da-z%]|[:.]\d)"
     r"(?:\s*(?:/|of)\s*(?P<end>\d+))?"
     # "20/100", as in a progress bar
     r"|(?P<bar>[|━╸╺─] +)?(?<![\w./:-])(?P<done>\d+)/ *(?P<total>\d+)(?![\w/]|\.\d)",
     re.IGNORECASE,
 )
-_EPOCH = re.compile(r"(?i)(?<![a-z])(?:epoch|ep|train(?=: \d+ \[))[\s'\":=#\[(|_-]*(\d+)")
+_EPOCH = re.compile(rf"(?i)(?<![a-z])(?:epoch|ep|{_TIMM_EPOCH}){_SEPARATOR}(\d+)")
 _NUMBER = re.compile(r"[-+]?\d+(?:[.:/-]\d+|,\d{3}\b|e[-+]?\d+)*[a-zA-Z%]*")
 _ENDS_WITH_A_TIME = re.compile(r"(?i)(time|elapsed|sec(ond)?s?|min(ute)?s?)\W*$")
 _UNMARKED = "unmarked"  # begins the key of a counter that no word marks
